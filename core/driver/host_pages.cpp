@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "sizes.hpp"
+#include "aligned_addresses.hpp"
 
 namespace vrampool::core {
 namespace {
@@ -20,7 +20,6 @@ constexpr size_t kSmallestPage = 4096;
 // Of Linux 6.1, which older headers lack. It gives a file huge pages, which few systems do by default.
 constexpr int kCollapse = 25;
 
-void* as_pointer(Address address) { return reinterpret_cast<void*>(address); }
 void touch(Address address) { *reinterpret_cast<volatile char*>(address) = 0; }
 
 // The kernel zeroes each page as it comes, at a rate that one core bounds.
@@ -48,11 +47,8 @@ void populate(Address start, size_t size) {
 
 // 0 if the system refuses.
 Address map_aligned(int file, size_t size) {
-  void* wide = mmap(nullptr, size + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (wide == MAP_FAILED) return 0;
-  Address first = reinterpret_cast<Address>(wide), start = round_up(first, kHugePage);
-  if (start > first) munmap(wide, start - first);
-  munmap(as_pointer(start + size), first + kHugePage - start);
+  Address start = reserve_aligned(size, kHugePage);
+  if (!start) return 0;
   if (mmap(as_pointer(start), size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) != MAP_FAILED)
     return start;
   munmap(as_pointer(start), size);

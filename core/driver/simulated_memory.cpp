@@ -8,13 +8,12 @@
 #include <cstring>
 #include <set>
 
-#include "sizes.hpp"
+#include "aligned_addresses.hpp"
 
 namespace vrampool::core {
 namespace {
 
 constexpr size_t kGranule = 2 * kMiB;
-constexpr int kEmpty = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 void require(bool condition, const char* otherwise) {
   if (!condition)
@@ -26,8 +25,6 @@ void require_of_system(bool succeeded, const char* call) {
   throw Error(errno == ENOMEM ? VRAMPOOL_OUT_OF_MEMORY : VRAMPOOL_DRIVER_ERROR,
               std::string("the simulated device's ") + call + " failed: " + std::strerror(errno));
 }
-
-void* as_pointer(Address address) { return reinterpret_cast<void*>(address); }
 
 }  // namespace
 
@@ -55,11 +52,8 @@ size_t SimulatedMemory::address_bytes() const {
 
 Address SimulatedMemory::reserve_addresses(size_t size, size_t alignment) {
   require(size > 0 && size % kGranule == 0, "addresses that are no multiple of 2 MiB");
-  void* wide = mmap(nullptr, size + alignment, PROT_NONE, kEmpty, -1, 0);
-  require_of_system(wide != MAP_FAILED, "mmap");
-  Address first = reinterpret_cast<Address>(wide), start = round_up(first, alignment);
-  if (start > first) munmap(wide, start - first);
-  munmap(as_pointer(start + size), first + alignment - start);
+  Address start = reserve_aligned(size, alignment);
+  require_of_system(start != 0, "mmap");
   reservations_[start] = size;
   return start;
 }
@@ -119,7 +113,7 @@ void SimulatedMemory::open(Address start, size_t size, std::span<const int> devi
 
 void SimulatedMemory::unmap(Address start, size_t size) {
   auto [first, last] = whole_mappings(start, size);
-  require_of_system(mmap(as_pointer(start), size, PROT_NONE, kEmpty | MAP_FIXED, -1, 0) != MAP_FAILED,
+  require_of_system(mmap(as_pointer(start), size, PROT_NONE, kEmptyMapping | MAP_FIXED, -1, 0) != MAP_FAILED,
                     "mmap");
   for (auto mapping = first; mapping != last; ++mapping) release_page(mapping->second.page);
   mappings_.erase(first, last);
