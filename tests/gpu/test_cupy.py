@@ -6,7 +6,7 @@ import threading
 import weakref
 
 import pytest
-from support import MIB
+from support import MIB, run_python
 
 import vrampool
 
@@ -127,3 +127,27 @@ def test_a_capture_under_a_limit_stays_valid_and_an_abandoned_one_gives_its_memo
         with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
             stream.end_capture()
         assert vrampool.free_unused().reserved == 0
+
+
+@pytest.mark.parametrize("step", ["_apply_limit", "total_bytes"])
+def test_exit_is_silent_while_a_daemon_thread_is_inside_the_hook(step):
+    code = f"""
+        import sys, threading, time, vrampool
+        vrampool.install("cupy")
+        import cupy
+        is_inside = threading.Event()
+        def dawdle(sleep=time.sleep):
+            is_inside.set()
+            while True:
+                sleep(0.001)
+        class Lingering:  # gives the thread the time to ask for the GIL during the exit
+            def __del__(self, sleep=time.sleep):
+                sleep(0.05)
+        sys.left = Lingering()
+        cupy.get_default_memory_pool().{step} = dawdle
+        threading.Thread(target=cupy.empty, args=[1 << 42], daemon=True).start()
+        is_inside.wait()
+        sys.exit(7)
+    """
+    result = run_python(code, check=False)
+    assert (result.returncode, result.stderr) == (7, "")
