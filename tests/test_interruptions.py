@@ -18,7 +18,7 @@ from disturbed_calls import (
     scenarios_without,
     values_of,
 )
-from support import KIB
+from support import KIB, run_python
 
 import vrampool
 from vrampool import _relief, _workers
@@ -72,6 +72,23 @@ def test_an_interrupted_leak_check_leaves_the_next_one_right(pool):
         with pytest.raises(vrampool.Error, match="in 1 block"), vrampool.check_leaks():
             leaked = pool.allocate(8)
         leaked.free()
+
+
+def test_an_interrupted_release_after_leaves_no_thread_behind():
+    code = """
+        import _thread, signal, time, vrampool
+        from test_interruptions import each_interruption
+        signal.alarm(120)
+        pool = vrampool.pool()
+        pool.release_after = 30
+        for _ in each_interruption(lambda: setattr(pool, "release_after", 60)):
+            print(pool.release_after)
+            pool.release_after = 30
+        pool.release_after = None
+        while _thread._count():
+            time.sleep(0.01)
+    """
+    assert set(run_python(code).stdout.split()) - {"60"} == {"30", "None"}
 
 
 def test_an_interrupt_while_the_pool_looks_for_garbage_is_not_lost(pool, monkeypatch):

@@ -1,5 +1,6 @@
 """`release_after`: a thread that trims a pool which has been idle."""
 
+import _thread
 import atexit
 import contextlib
 import threading
@@ -32,6 +33,27 @@ class Holder:
             self._trim()
 
 
+class _Watch:
+    """A thread's loop. Ctrl-C can break a Thread's start or an Event, so it uses only locks written in C."""
+
+    def __init__(self) -> None:
+        self._running, self._busy = threading.Lock(), threading.RLock()
+        self._running.acquire()
+
+    def run(self, pause: float, check: Callable[[], object]) -> None:
+        while not self._running.acquire(timeout=pause):
+            with self._busy:
+                if self._running.locked():
+                    check()
+
+    def stop(self) -> None:
+        """No check runs afterwards."""
+        if self._running.locked():
+            self._running.release()
+        with self._busy:
+            pass
+
+
 class IdleRelease:
     def __init__(self, pool: _core.Pool) -> None:
         self.seconds: float | None = None
@@ -39,7 +61,7 @@ class IdleRelease:
         self._pool = pool
         self._is_chosen = False
         self._lock = threading.RLock()
-        self._watch: tuple[threading.Thread, threading.Event] | None = None
+        self._watch: _Watch | None = None
 
     def set(self, seconds: float | None) -> None:
         _core.require_driver()  # in a forked child, the lock's owner may be gone
@@ -54,35 +76,33 @@ class IdleRelease:
                 self._start(seconds)
 
     def _start(self, seconds: float | None) -> None:
+        """In an order that leaves no thread unknown, and `seconds` true, wherever Ctrl-C lands."""
+        self.seconds = None
         self._stop()
-        self.seconds = seconds
         if seconds is None:
             return
         for holder in self.holders:
             holder.restart()
-        stopped = threading.Event()
-        thread = threading.Thread(target=self._run, args=(seconds, stopped), name="vrampool", daemon=True)
-        thread.start()
-        self._watch = thread, stopped
-        atexit.register(self._stop)  # a daemon thread must not be inside the driver when it unloads
+        pause = float(min(max(seconds / 8, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+        self._watch = _Watch()
+        atexit.register(self._stop)  # the thread must not be inside the driver when it unloads
+        _thread.start_new_thread(self._watch.run, (pause, self._trim_the_idle))
+        self.seconds = seconds
 
     def _stop(self) -> None:
-        watch, self._watch = self._watch, None
-        if watch and not _core.is_forked():
-            thread, stopped = watch
-            stopped.set()
-            if thread is not threading.current_thread():
-                thread.join()
+        if self._watch and not _core.is_forked():
+            self._watch.stop()
+            self._watch = None
             atexit.unregister(self._stop)
 
     def _trim_pool(self) -> None:
         if self._pool.unused:
             self._pool.trim(_core.Trim.to_floor_no_wait)
 
-    def _run(self, seconds: float, stopped: threading.Event) -> None:
-        pause = float(min(max(seconds / 8, _SHORTEST_PAUSE), _LONGEST_PAUSE))
-        while not stopped.wait(pause):
-            for holder in self.holders:
-                # The program's own next call meets a failing driver too, and can report it.
-                with contextlib.suppress(Error):
-                    holder.trim_if_idle_for(seconds)
+    def _trim_the_idle(self) -> None:
+        if (seconds := self.seconds) is None:
+            return
+        for holder in self.holders:
+            # The program's own next call meets a failing driver too, and can report it.
+            with contextlib.suppress(Error):
+                holder.trim_if_idle_for(seconds)
