@@ -57,6 +57,28 @@ def test_a_child_never_waits_for_a_lock_of_its_parents_threads():
     assert (result.stdout.split(), result.stderr) == (["True"] * 6 + ["0"], "")
 
 
+def test_a_child_can_install_while_its_parents_thread_does():
+    code = """
+        import os, signal, sys, threading, time, types, warnings
+        from vrampool import _install
+        warnings.simplefilter("ignore", DeprecationWarning)  # of a fork with threads
+        is_hooking, parent = threading.Event(), os.getpid()
+        def hook():
+            is_hooking.set()
+            time.sleep(60 * (os.getpid() == parent))
+            return "pooled", ""
+        sys.modules["cupy"] = sys.modules["vrampool._adapters.cupy"] = types.ModuleType("cupy")
+        sys.modules["cupy"].hook, _install._obstacle = hook, lambda library: None
+        threading.Thread(target=_install.install, args=["cupy"], daemon=True).start()
+        is_hooking.wait()
+        if os.fork() == 0:
+            signal.alarm(30)
+            sys.exit(_install.install("cupy")["cupy"].state != "pooled")
+        print(os.wait()[1])
+    """
+    assert run_python(textwrap.dedent(code)).stdout == "0\n"
+
+
 def test_a_child_leaves_inherited_blocks_quietly_and_the_parent_goes_on(tmp_path):
     code = """
         from disturbed_calls import open_on_device

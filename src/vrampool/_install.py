@@ -3,6 +3,7 @@
 import importlib
 import importlib.machinery
 import importlib.util
+import os
 import sys
 import threading
 import warnings
@@ -121,3 +122,11 @@ def _warn_if_left_out(library: str, status: Status) -> None:
         warnings.warn(
             f"vrampool left {library} on its own allocator: {status.reason}", RuntimeWarning, stacklevel=4
         )
+
+
+def _forget_other_threads() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
