@@ -6,6 +6,7 @@ queued, so memory that is reused too early shows as wrong words. Prints its find
     python tests/gpu/stress.py SECONDS [LIVE_GIB]
 """
 
+import ctypes
 import json
 import random
 import sys
@@ -116,19 +117,41 @@ def resident_mib():
     return int(Path("/proc/self/statm").read_text().split()[1]) // 256
 
 
+class HeapInfo(ctypes.Structure):
+    """glibc's struct mallinfo2."""
+
+    _fields_ = (
+        ("counts", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("unused", ctypes.c_size_t * 2),
+        ("taken", ctypes.c_size_t),
+        ("free", ctypes.c_size_t * 2),
+    )
+
+
+def heap_mib():
+    """Unlike resident memory, this leaves out what malloc keeps free for each thread."""
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = HeapInfo
+    heap = ask()
+    return (heap.taken + heap.mapped) >> 20
+
+
 def main(seconds, live_gib=16):
     stress, pool = Stress(int(live_gib * 2**30)), vrampool.pool()
     pool.limit = int(stress.most_live * 1.05)
-    deadline, resident = time.monotonic() + seconds, []
+    deadline, resident, heap = time.monotonic() + seconds, [], []
     with ThreadPoolExecutor(THREADS) as threads:
         workers = [threads.submit(stress.work, seed, deadline) for seed in range(THREADS)]
         for _ in range(10):
             time.sleep(seconds / 10)
             resident.append(resident_mib())
+            heap.append(heap_mib())
         blocks = sum(worker.result() for worker in workers)
     torch.cuda.synchronize()
     stats = pool.stats()
-    findings = {"blocks": blocks, "wrong_words": int(stress.wrong[0]), "resident_mib": resident}
+    findings = {"blocks": blocks, "wrong_words": int(stress.wrong[0])}
+    findings |= {"resident_mib": resident, "heap_mib": heap}
     findings |= {"limit_over_peak": pool.limit / stats.peak_in_use, "driver_calls": stats.driver_calls}
     print(json.dumps(findings))
 
