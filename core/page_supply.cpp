@@ -19,8 +19,7 @@ Range* PageSupply::obtain(const Need& need) {
   if (auto plain = pages_.plan(need.size, need.lane)) {
     bool is_better = plain->pages <= shortfall || reserved() + plain->pages * kPageSize <= need.lean_size ||
                      !views_.can_afford(needed, need.bytes_requested);
-    if (is_better && has_room_for(plain->pages, need.room) && fits([&] { pages_.grow(*plain); }))
-      return space_.carve_best(space_.holes(need.lane, need.size), need.size);
+    if (Range* range = is_better ? grow_in_place(need, *plain) : nullptr) return range;
   }
   // Growth with no more in use than before comes from scraps. A little extra spares a loop the next such
   // step.
@@ -28,6 +27,11 @@ Range* PageSupply::obtain(const Need& need) {
   if (shortfall > 0 && need.lean_size == 0 && has_room_for(shortfall + kExtraPages, need.room))
     if (Range* range = stitch(need, shortfall + kExtraPages)) return range;
   return stitch(need, shortfall);
+}
+
+Range* PageSupply::grow_in_place(const Need& need, Pages::Growth growth) {
+  if (!has_room_for(growth.pages, need.room) || !fits([&] { pages_.grow(growth); })) return nullptr;
+  return space_.carve_best(space_.holes(need.lane, need.size), need.size);
 }
 
 Range* PageSupply::stitch(const Need& need, size_t shortfall) {
@@ -40,8 +44,10 @@ Range* PageSupply::stitch(const Need& need, size_t shortfall) {
     give_back(shortfall);
     pages_.chores.attempt();
     if (error.status != VRAMPOOL_OUT_OF_MEMORY) throw;
-    return nullptr;
   }
+  views_.note_refusal();
+  auto plain = pages_.plan(need.size, need.lane);
+  return plain ? grow_in_place(need, *plain) : nullptr;
 }
 
 bool PageSupply::grow(size_t bytes, size_t room) {

@@ -23,6 +23,7 @@ class PageSupply final : public Supply {
 
  private:
   bool has_room_for(size_t pages, size_t room);
+  Range* grow_in_place(const Need& need, Pages::Growth growth);
   Range* stitch(const Need& need, size_t shortfall);
   void give_back(size_t pages);
 

@@ -5,6 +5,7 @@ namespace vrampool::core {
 
 void Pool::reserve(size_t bytes) {
   Lock lock(lock_);
+  if (bytes <= limit_) bytes = std::min(bytes, round_down(limit_, kPageSize));
   if (bytes > ledger_.reserved) {
     DeviceScope scope = enter();
     Recount recount{*this};
@@ -28,12 +29,13 @@ void Pool::set_limit(size_t bytes) {
   if (bytes < ledger_.in_use) refuse_because(format_size(ledger_.in_use) + " is in use. Free some first");
   if (bytes < floor_)
     refuse_because("reserve() keeps " + format_size(floor_) + ". Call free_unused() first to undo that");
-  if (ledger_.reserved > bytes) shrink(lock, bytes, floor_, true);
+  size_t floor = std::min(floor_, round_down(bytes, kPageSize));
+  if (ledger_.reserved > bytes) shrink(lock, bytes, floor, true);
   if (ledger_.reserved > bytes)
-    refuse_because(format_size(ledger_.reserved) +
-                   " stays reserved after trimming, because live blocks or graphs " +
-                   "hold parts of it. Free some first");
+    refuse_because(format_size(ledger_.reserved) + " stays reserved after trimming, because live blocks" +
+                   (floor ? ", graphs or reserve()" : " or graphs") + " hold parts of it. Free some first");
   limit_ = bytes;
+  floor_ = std::min(floor_, floor);
 }
 
 void Pool::trim(Trim how) {
@@ -117,15 +119,26 @@ void Pool::report_shortage(size_t size, std::optional<Owner> owner) {
             format_size(others) + " (contexts, other allocators and processes). ";
   }
 
+  throw Error(VRAMPOOL_OUT_OF_MEMORY, "out of memory: " + text + advice_on_shortage(size, owner));
+}
+
+std::string Pool::advice_on_shortage(size_t size, std::optional<Owner> owner) {
   size_t own_limit = owner ? ledger_.by_owner[*owner].limit : kNoLimit;
   if (own_limit != kNoLimit && size > own_limit - std::min(own_limit, ledger_.by_owner[*owner].bytes))
-    text +=
-        owners.name(*owner) + "'s own limit is " + format_size(own_limit) + ": raise it, or free some arrays";
-  else if (setting_.kind == Kind::managed && limit_ == kNoLimit)
-    text += "Managed memory stays within the card's free memory unless you set a higher limit";
-  else
-    text += limit_ == kNoLimit ? "Free some arrays, or ask for less" : "Free some arrays, or raise the limit";
-  throw Error(VRAMPOOL_OUT_OF_MEMORY, "out of memory: " + text);
+    return setting_.owners.name(*owner) + "'s own limit is " + format_size(own_limit) +
+           ": raise it, or free some arrays";
+  if (setting_.kind == Kind::managed && limit_ == kNoLimit)
+    return "Managed memory stays within the card's free memory unless you set a higher limit";
+
+  std::string text;
+  size_t under_limit = limit_ - ledger_.reserved, step = setting_.maps_pages ? kPageSize : 2 * kMiB;
+  if (owner && size <= ledger_.reserved - ledger_.in_use - pending())
+    text = std::string("The unused memory lies in pieces between live blocks, and ") +
+           (setting_.maps_pages ? "only whole pages of 4 MiB can be joined. " : "slabs can't be joined. ");
+  else if (owner && size <= under_limit && size > round_down(under_limit, step))
+    text = "The pool grows in steps of " + format_size(step) + ", and those would pass the limit. ";
+  return text +
+         (limit_ == kNoLimit ? "Free some arrays, or ask for less" : "Free some arrays, or raise the limit");
 }
 
 }  // namespace vrampool::core

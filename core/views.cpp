@@ -193,6 +193,7 @@ void Views::evict(Epoch finished) {
   std::ranges::sort(idle, {}, [](Place view) { return view->last_use; });
   for (Place view : idle)
     if (is_overfull()) unmap(view, [](Slot) { return true; });
+  was_refused_ = false;
 }
 
 void Views::release_holds(Epoch now) {

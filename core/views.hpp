@@ -24,7 +24,9 @@ class Views {
   // Sizes that never repeat would stitch for ever, at some 30 us a page. Past this budget the pool grows.
   bool can_afford(size_t pages, uint64_t bytes_requested);
 
-  bool is_overfull() const { return cached_pages_ > kCachedPerPage * pages_.count(); }
+  bool is_overfull() const { return was_refused_ || cached_pages_ > kCachedPerPage * pages_.count(); }
+  // The driver is out of mappings or addresses, so the next eviction drops every idle view.
+  void note_refusal() { was_refused_ = true; }
   // Drops the least recently used views that no block and no unfinished work can touch, until the rest fit.
   void evict(Epoch finished);
   // For when no graph holds any memory: views that graphs held may go once this epoch has finished.
@@ -86,7 +88,7 @@ class Views {
   uint64_t uses_ = 0, stitches_ = 0;
   size_t spent_ = 0;
   uint64_t refills_ = 0;
-  bool is_resting_ = false;
+  bool is_resting_ = false, was_refused_ = false;
 };
 
 }  // namespace vrampool::core

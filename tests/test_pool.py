@@ -1,15 +1,21 @@
 """The pools on the simulated device."""
 
+import ctypes
 import dataclasses
 import json
+import mmap
 import pickle
+import random
+from pathlib import Path
 
+import numpy
 import pytest
 from device_suite import *  # noqa: F403
 from pool_suite import *  # noqa: F403
 from support import GIB, MIB, holds_only, simulator
 
 import vrampool
+from benchmarks.sections import scale
 from vrampool import _core
 
 
@@ -90,6 +96,69 @@ def test_slabs_go_back_only_when_wholly_free():
     assert holds_only(survivor, 1)
     survivor.free()
     assert pool.free_unused().reserved == simulator.report().mapped_bytes == 0
+
+
+@pytest.mark.new_process(VRAMPOOL_MAPPING="slabs", VRAMPOOL_SIMULATED_MEMORY="1025MiB")
+def test_a_failed_request_leaves_reserved_slabs_in_place():
+    pool = vrampool.pool()
+    pool.reserve("512MiB")
+    with pytest.raises(vrampool.OutOfMemoryError):
+        pool.allocate("1025MiB")
+    assert pool.reserved == 512 * MIB
+
+
+@pytest.mark.parametrize("limit_first", [False, True])
+def test_a_limit_that_is_not_whole_pages_can_be_reserved(pool, limit_first):
+    steps = [lambda: pool.reserve("1GB"), lambda: setattr(pool, "limit", "1GB")]
+    for step in reversed(steps) if limit_first else steps:
+        step()
+    assert (pool.limit, pool.reserved) == (10**9, 952 * MIB)
+
+
+def test_running_out_explains_whole_pages_and_pieces(pool):
+    pool.limit = "2MiB"
+    with pytest.raises(vrampool.OutOfMemoryError, match=r"grows in steps of 4\.00 MiB"):
+        pool.allocate(1)
+    pool.limit = "16MiB"
+    blocks = [pool.allocate(2 * MIB) for _ in range(8)]
+    del blocks[::2]
+    with pytest.raises(vrampool.OutOfMemoryError, match="in pieces between live blocks"):
+        pool.allocate(3 * MIB)
+    blocks.clear()
+
+
+def take_system_mappings(count):
+    """Linux keeps neighbouring pages apart if their protections differ."""
+    pages = mmap.mmap(-1, count * mmap.PAGESIZE, mmap.MAP_PRIVATE)
+    start, protect = numpy.frombuffer(pages, "uint8").ctypes.data, ctypes.CDLL(None).mprotect
+    for number in range(0, count, 2):
+        assert protect(ctypes.c_void_p(start + number * mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
+    return pages
+
+
+@pytest.mark.new_process
+@pytest.mark.parametrize("limit", ["2GiB", None])
+def test_cached_views_give_way_when_mappings_run_out(limit):
+    pool, draws, live = vrampool.pool(), random.Random(0), []
+    pool.limit = limit
+    with take_system_mappings(56000 - len(Path("/proc/self/maps").read_text().splitlines())):
+        most_mapped = 0
+        for _ in range(1500):
+            size = draws.randint(MIB, 64 * MIB)
+            while pool.in_use + size > 1600 * MIB:
+                live.pop(draws.randrange(len(live))).free()
+            live.append(pool.allocate(size, 0))
+            most_mapped = max(most_mapped, simulator.report().mapped_bytes)
+    assert 2 * pool.reserved < most_mapped < 7 * pool.reserved
+    assert pool.reserved <= 2 * GIB
+
+
+@pytest.mark.parametrize("spread", ["uniform", "log-uniform"])
+def test_sizes_that_never_repeat_keep_mappings_and_addresses_bounded(pool, spread):
+    result = scale.make_requests(spread, GIB, GIB, 4000)
+    assert result["failed"] == 0
+    assert 4 * GIB < result["mapped"] <= scale.MAPPINGS_TARGET * GIB
+    assert result["addresses"] <= scale.ADDRESSES_TARGET * GIB
 
 
 @pytest.mark.parametrize("as_out_of_memory", [False, True])

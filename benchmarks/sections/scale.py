@@ -23,6 +23,9 @@ from ..worker import Worker
 SOURCE = Path(__file__).parents[1] / "live_blocks.cpp"
 FEW, MANY, PAIRS, REQUESTS = 10**3, 10**6, 10**6, 10**6
 INSTRUCTIONS_TARGET, HOST_BYTES_TARGET = 1.5, 128
+# In limits. The cache of views may hold eight pools' worth, and each view keeps room to grow fourfold.
+MAPPINGS_TARGET, ADDRESSES_TARGET = 11, 40
+HOST_GROWTH_TARGET = 4 * MIB
 # Valgrind has too few addresses for a larger device.
 SMALL_DEVICE = {"VRAMPOOL_BACKEND": "simulated", "VRAMPOOL_SIMULATED_MEMORY": "6GiB"}
 
@@ -30,8 +33,17 @@ SMALL_DEVICE = {"VRAMPOOL_BACKEND": "simulated", "VRAMPOOL_SIMULATED_MEMORY": "6
 def run(options: Namespace, report: Report) -> None:
     with report.attempt("instructions"), tempfile.TemporaryDirectory() as folder:
         count_instructions(Path(folder), report)
-    columns = {"sizes": 24, "limit GiB": 0, "failed (0)": 0, "reserved": 0, "mappings": 0, "addresses": 0}
-    table = Table(columns | {"host MiB": 0, "driver calls each": 0})
+    bounds = [
+        f"mappings <= {MAPPINGS_TARGET}",
+        f"addresses <= {ADDRESSES_TARGET}",
+        f"host MiB <= {HOST_GROWTH_TARGET // MIB}",
+    ]
+    titles = ["limit GiB", "failed (0)", "reserved", *bounds, "driver calls each"]
+    table = Table({"sizes": 24} | dict.fromkeys(titles, 0))
+
+    def bounded(value: float, most: float) -> str:
+        return f"{value:.1f} {report.verdict(value <= most)}"
+
     for limit in (GIB, 16 * GIB):
         for largest in (32 * MIB, GIB):
             for spread in ("uniform", "log-uniform"):
@@ -46,8 +58,10 @@ def run(options: Namespace, report: Report) -> None:
                     f"{spread} to {largest // MIB} MiB",
                     str(limit // GIB),
                     f"{result['failed']} {report.verdict(result['failed'] == 0)}",
-                    *(f"{result[name] / limit:.2f}" for name in ("reserved", "mapped", "addresses")),
-                    f"{result['host_growth'] / MIB:.1f}",
+                    f"{result['reserved'] / limit:.2f}",
+                    bounded(result["mapped"] / limit, MAPPINGS_TARGET),
+                    bounded(result["addresses"] / limit, ADDRESSES_TARGET),
+                    bounded(result["host_growth"] / MIB, HOST_GROWTH_TARGET / MIB),
                     f"{result['driver_calls'] / REQUESTS:.3f}",
                 )
 

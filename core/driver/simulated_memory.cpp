@@ -4,8 +4,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <fstream>
 #include <set>
 
 #include "aligned_addresses.hpp"
@@ -24,6 +26,14 @@ void require_of_system(bool succeeded, const char* call) {
   if (succeeded) return;
   throw Error(errno == ENOMEM ? VRAMPOOL_OUT_OF_MEMORY : VRAMPOOL_DRIVER_ERROR,
               std::string("the simulated device's ") + call + " failed: " + std::strerror(errno));
+}
+
+// Linux allows a process 65,530 by default. At that count even unmapping fails, and so does malloc.
+size_t spare_system_mappings() {
+  constexpr size_t kMost = 57000;
+  std::ifstream maps("/proc/self/maps");
+  auto count = static_cast<size_t>(std::count(std::istreambuf_iterator<char>(maps), {}, '\n'));
+  return kMost - std::min(kMost, count);
 }
 
 }  // namespace
@@ -97,6 +107,13 @@ void SimulatedMemory::map(Address start, size_t size, PageHandle page) {
   auto next = mappings_.lower_bound(start + size);
   require(next == mappings_.begin() || std::prev(next)->first + std::prev(next)->second.size <= start,
           "to map over a mapping");
+  // Scattered pages take one of the system's mappings each. A real device can run out of page tables too.
+  if (found->second.references > 1) {
+    if (maps_until_count_ == 0) maps_until_count_ = spare_system_mappings() / 2;
+    if (maps_until_count_ == 0)
+      throw Error(VRAMPOOL_OUT_OF_MEMORY, "the simulated device is out of mappings");
+    --maps_until_count_;
+  }
   require_of_system(mmap(as_pointer(start), size, PROT_NONE, MAP_SHARED | MAP_FIXED, found->second.file,
                          static_cast<off_t>(found->second.offset)) != MAP_FAILED,
                     "mmap");

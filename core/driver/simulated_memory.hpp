@@ -79,6 +79,7 @@ class SimulatedMemory {
   int file_;
   size_t file_size_ = 0;
   size_t total_;
+  size_t maps_until_count_ = 0;
   std::vector<size_t> used_;
   std::map<Address, size_t> reservations_;
   std::map<PageHandle, Page> pages_;  // a page's handle is its offset in our own file
