@@ -18,7 +18,7 @@ from host_suite import is_pinned, random_bytes
 from support import KIB, Stream, holds_only, simulator
 
 import vrampool
-from vrampool import _copy, _core, _libraries, _persistent, _staging
+from vrampool import _access, _copy, _core, _libraries, _persistent, _staging
 
 KINDS = ("device", "pinned", "managed")
 SCENARIOS = {}
@@ -272,7 +272,7 @@ def open_on_device(variable, mode, stream, current=None):
     if current is None:
         return variable.on_device(mode, stream=stream)
     library = _libraries.NO_LIBRARY._replace(current_stream=lambda device: (current.ptr, current))
-    return _persistent._Access(variable, mode, library, stream)
+    return _access.Access(variable, mode, library, stream)
 
 
 @scenario(

@@ -1,9 +1,11 @@
 """Recording, leak checks, the debug mode and tables, on the simulated device."""
 
+import contextlib
 import gzip
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy
 import pytest
@@ -191,19 +193,38 @@ def test_a_pool_and_its_stats_print_as_tables(pool):
     assert ("&lt;b&gt;mine" in page, "<b>" in page) == (True, False)
 
 
-def test_a_forked_worker_that_ends_in_a_burst_loses_no_row(tmp_path):
+@pytest.mark.parametrize(("suffix", "read"), [("csv", open), ("csv.gz", gzip.open)])
+def test_a_forked_worker_that_ends_in_a_burst_loses_no_row(tmp_path, suffix, read):
     code = f"""
         import multiprocessing, vrampool
         def work():
             for size in [512] * 5000 + [1 << 20]:
                 vrampool.pool().allocate(size)
-        with vrampool.record({str(tmp_path / "trace.csv")!r}):
+        with vrampool.record({str(tmp_path / f"trace.{suffix}")!r}):
             child = multiprocessing.get_context("fork").Process(target=work)
             child.start()
             child.join()
         print(child.pid)
     """
-    assert figures(tmp_path / f"trace.{run_python(code).stdout.strip()}.csv")["allocations"] == 5001
+    trace = tmp_path / f"trace.{run_python(code).stdout.strip()}.{suffix}"
+    assert figures(trace)["allocations"] == 5001
+    with read(trace, "rt") as rows:
+        assert "," in next(rows)
+
+
+def test_a_recording_starts_while_others_come_and_go(pool, tmp_path, monkeypatch):
+    def start_another(path, resolve=Path.resolve):
+        if path.name == "first.csv" and not started:
+            started.append(True)
+            others.enter_context(vrampool.record(tmp_path / "meanwhile.csv"))
+        return resolve(path)
+
+    started = []
+    with vrampool.record(tmp_path / "first.csv"), contextlib.ExitStack() as others:
+        monkeypatch.setattr(Path, "resolve", start_another)
+        with vrampool.record(tmp_path / "second.csv"):
+            pool.allocate(512)
+    assert [figures(path)["allocations"] for path in tmp_path.iterdir()] == [1, 1, 1]
 
 
 def test_two_processes_that_record_to_one_path_get_a_file_each(pool, tmp_path):

@@ -1,5 +1,7 @@
 """Host memory on the simulated device."""
 
+import copy
+import pickle
 import weakref
 
 import numpy
@@ -133,3 +135,47 @@ def test_pinned_bytes_cannot_move(pinned_pool):
     data = bytearray(MIB)
     with vrampool.pin(data), pytest.raises(BufferError):
         data.extend(bytes(MIB))
+
+
+@pytest.mark.parametrize("size", [1024, 32 * MIB])
+def test_an_upload_follows_a_queued_download_to_the_arrays_pinned_middle(pinned_pool, size):
+    slow, array = Stream(held=True), numpy.zeros(size, "uint8")
+    middle = array[size // 4 : size // 2]
+    first, second = vrampool.pool().allocate(middle.nbytes), vrampool.pool().allocate(size)
+    slow.fill(first, 5)
+    with vrampool.pin(middle):
+        vrampool.copy(middle, first, stream=slow)
+        vrampool.copy(second, array, stream=slow)
+    assert second.read(1, size // 4) == b"\5"
+
+
+def test_an_array_can_be_resized_as_soon_as_its_pin_has_ended(pinned_pool):
+    data = bytearray(4096)
+    with vrampool.pin(data):
+        vrampool.copy(vrampool.pool().allocate(4096), data, stream=Stream(held=True))
+    data.clear()
+    assert not data
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_a_view_refuses_a_copy_that_would_not_keep_its_memory(pinned_pool, duplicate):
+    with pytest.raises(vrampool.Error, match="can't be pickled or deep-copied"):
+        duplicate(vrampool.device_view(vrampool.empty(8, "uint8", kind="pinned")))
+
+
+def test_a_reversed_view_is_not_offered_through_dlpack(pinned_pool):
+    with pytest.raises(vrampool.Error, match="negative strides"):
+        numpy.from_dlpack(vrampool.device_view(vrampool.empty(8, "uint8", kind="pinned")[::-1]))
+
+
+def test_an_array_with_a_null_address_is_refused(pool):
+    with pytest.raises(vrampool.Error, match="address is null"):
+        vrampool.copy(bytearray(1), ByteAt(0))
+
+
+def test_a_buffer_takes_times_but_no_objects(pool):
+    with pool.allocate(8) as buffer:
+        buffer.write(numpy.array([3], "datetime64[s]"))
+        with pytest.raises(vrampool.Error, match="Python objects"):
+            buffer.write(numpy.array([None]))
+        assert buffer.read() == (3).to_bytes(8, "little")

@@ -5,7 +5,9 @@ import ctypes
 import gc
 import itertools
 import signal
+import sys
 import threading
+import types
 
 import numpy
 import pytest
@@ -91,12 +93,34 @@ def test_an_interrupted_release_after_leaves_no_thread_behind():
     assert set(run_python(code).stdout.split()) - {"60"} == {"30", "None"}
 
 
-def test_an_interrupt_while_the_pool_looks_for_garbage_is_not_lost(pool, monkeypatch):
-    monkeypatch.setattr(_relief, "cache_drains", [interrupt])
+@pytest.mark.parametrize(
+    "exception", [KeyboardInterrupt(), SystemExit(3), TimeoutError("an alarm")], ids=repr
+)
+def test_a_handlers_exception_while_the_pool_looks_for_garbage_is_not_lost(pool, monkeypatch, exception):
+    def handle_signal():
+        raise exception
+
+    def run_out():
+        with contextlib.suppress(MemoryError):
+            pool.allocate("4MiB")
+
+    monkeypatch.setattr(_relief, "gc", types.SimpleNamespace(collect=handle_signal))
     pool.limit = "4MiB"
-    with pool.allocate("4MiB"), pytest.raises(KeyboardInterrupt), contextlib.suppress(MemoryError):
-        pool.allocate("4MiB")
+    with pool.allocate("4MiB"), pytest.raises(type(exception)) as caught:
+        run_out()
+    assert caught.value is exception
     assert pool.allocate("4MiB").nbytes == 4 << 20
+
+
+def test_a_cache_that_fails_to_drain_is_reported_and_the_request_fails_as_usual(pool, monkeypatch):
+    reports = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda report: reports.append(report.exc_type))
+    pool.limit = "4MiB"
+    monkeypatch.setattr(_relief, "cache_drains", [lambda: 1 / 0])
+    with pool.allocate("4MiB"), pytest.raises(MemoryError):
+        pool.allocate("4MiB")
+    monkeypatch.undo()
+    assert reports == [ZeroDivisionError]
 
 
 def press_ctrl_c():

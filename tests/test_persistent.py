@@ -297,3 +297,92 @@ def test_a_thread_that_opens_again_at_once_lets_the_waiting_one_in_first():
     take_turn("holder")
     waiter.join()
     assert order == ["waiter", "holder"]
+
+
+def test_overlapping_readers_do_not_keep_a_writer_out():
+    variable, order = vrampool.persistent("fair", ones), []
+
+    def take_turn(mode):
+        with variable.on_host(mode):
+            order.append(mode)
+
+    threads = [threading.Thread(target=take_turn, args=[mode], daemon=True) for mode in ("w", "r")]
+    with variable.on_host("r"):
+        for count, thread in enumerate(threads, 1):
+            thread.start()
+            while len(variable._waiters) < count and thread.is_alive():
+                thread.join(0.001)
+        assert on_host(variable) == [1] * 8  # a nested block goes first
+    for thread in threads:
+        thread.join()
+    assert order == ["w", "r"]
+
+
+def test_two_initialisers_that_wait_for_each_other_are_told():
+    both_run, errors = threading.Barrier(2), []
+
+    def declare(name, other):
+        def initialise():
+            if not errors:
+                both_run.wait(5)
+            return on_host(variables[other])
+
+        return vrampool.persistent(name, initialise)
+
+    def use(variable):
+        try:
+            on_host(variable)
+        except (vrampool.Error, threading.BrokenBarrierError) as error:
+            errors.append(str(error))
+            both_run.abort()
+
+    variables = {"a": declare("a", "b"), "b": declare("b", "a")}
+    run_together([threading.Thread(target=use, args=[each], daemon=True) for each in variables.values()])
+    assert any("would wait for ever" in error for error in errors)
+
+
+def test_one_block_object_is_not_open_twice_at_once():
+    variable = vrampool.persistent("shared", ones)
+    block = variable.on_host("rw")
+    with block as array:
+        with pytest.raises(vrampool.Error, match="in use already"), block:
+            pass
+        with pytest.raises(vrampool.Error, match="while it is open"):
+            variable.clear()
+        array += 1
+    with block as array:
+        assert array[0] == 2
+
+
+def test_pinning_the_host_side_changes_no_result(pool):
+    variable, slow, seen = vrampool.persistent("pinned", ones), Stream(held=True), pool.allocate(8)
+    with variable.on_host("r") as kept:
+        pass
+    with vrampool.pin(kept):
+        with variable.on_device("r", stream=slow) as array:
+            vrampool.copy(seen, array, stream=slow)
+        with variable.on_host("w") as array:
+            array[:] = 2
+        slow.hold()
+        with variable.on_device("w", stream=slow) as array:
+            simulator.fill(address_of(array), 8, 3, slow.ptr)
+        assert on_host(variable) == [3] * 8
+    assert seen.read() == bytes([1] * 8)
+
+
+def test_clear_lets_an_initialiser_that_never_ran_be_replaced():
+    vrampool.persistent("unused", ones).clear()
+    assert on_host(vrampool.persistent("unused", lambda: [4])) == [4]
+
+
+@pytest.mark.parametrize("kind", ["device", "pinned"])
+def test_a_buffer_as_the_initial_value_is_read_after_its_work(kind):
+    with vrampool.pool(kind).allocate(4, slow := Stream(held=True)) as buffer:
+        slow.fill(buffer, 5)
+        assert on_host(vrampool.persistent("bytes", lambda: buffer)) == [5] * 4
+    vrampool.free_unused()
+
+
+def test_a_mask_is_not_dropped_in_silence():
+    with pytest.raises(vrampool.Error, match="can't keep a mask"):
+        on_host(vrampool.persistent("masked", lambda: numpy.ma.array([1, 2], mask=[0, 1])))

@@ -32,6 +32,12 @@ def test_a_bad_variable_is_named(name, value):
     assert name in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.parametrize("name", ["VRAMPOOL_LIMIT", "VRAMPOOL_MAPPING", "VRAMPOOL_DEBUG"])
+def test_install_names_a_bad_variable_at_once(name):
+    result = run_python("import vrampool; vrampool.install()", check=False, **{name: "abc"})
+    assert name in result.stderr.splitlines()[-1]
+
+
 def test_the_limit_variable_caps_each_device():
     code = "import vrampool; print(*(vrampool.pool(device=number).limit for number in (0, 1)))"
     assert (

@@ -1,24 +1,44 @@
 // vrampool._core: the process-wide calls, and how the core's errors reach Python. _core.pyi describes it.
+#include <sys/syscall.h>
+
 #include "bindings.hpp"
 #include "environment.hpp"
 
 namespace vrampool::python {
 namespace {
 
+void set_error(PyObject* exception) {
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception)), exception);
+}
+
+// At the main thread's next step in Python. False if Python has no room to note it.
+bool raise_soon(nb::handle exception) {
+  auto raise = [](void* kept) {
+    set_error(nb::steal(static_cast<PyObject*>(kept)).ptr());
+    return -1;
+  };
+  if (Py_AddPendingCall(raise, exception.ptr()) != 0) return false;
+  exception.inc_ref();
+  return true;
+}
+
 // Rule: Python runs only on a thread that holds the GIL already, since taking it could deadlock.
 void relieve_from_python() {
   if (!Py_IsInitialized() || !PyGILState_Check()) return;
   nb::error_scope keep_pending_error;
+  nb::object relieve, failure;
   try {
-    nb::object relieve = nb::module_::import_("vrampool._relief").attr("relieve");
-    park_at_exit([&] { Py_XDECREF(PyObject_CallNoArgs(relieve.ptr())); });
-    if (PyErr_Occurred()) nb::raise_python_error();
+    relieve = nb::module_::import_("vrampool._relief").attr("relieve");
+    park_at_exit([&] { failure = nb::steal(PyObject_CallNoArgs(relieve.ptr())); });
+    if (!failure) nb::raise_python_error();
   } catch (nb::python_error& error) {
-    if (error.matches(PyExc_KeyboardInterrupt))
-      PyErr_SetInterrupt();
-    else
-      error.discard_as_unraisable("freeing memory for vrampool");
+    bool runs_signal_handlers = syscall(SYS_gettid) == getpid();
+    if (relieve && runs_signal_handlers && raise_soon(error.value())) return;
+    failure = nb::borrow(error.value());
   }
+  if (failure.is_none()) return;
+  set_error(failure.ptr());
+  PyErr_WriteUnraisable(relieve.ptr());
 }
 
 void translate(const std::exception_ptr& exception, void*) {
@@ -36,12 +56,14 @@ void bind_process(nb::module_& module) {
     environment::wants_simulated_device();
     environment::wants_slabs();
     environment::wants_guards();
+    environment::device_limit(0);
   });
   module.def("use_simulated_device", [] { process.use_simulated_device(); });
   module.def("check_cuda_driver", check_cuda_driver);
   module.def("is_forked", [] { return process.is_forked(); });
   module.def("require_driver", [] { process.driver(); });
   module.def("device_count", [] { return process.driver().device_count(); });
+  module.def("has_context", [](int device) { return process.driver().has_context(device); });
   module.def("current_device", [] { return process.current_device(); });
   module.def("limit_devices", [](const std::string& text) { process.limit_devices(text); }, WithoutGil());
   module.def("owner", [](const std::string& name) -> int { return process.owners.named(name); });

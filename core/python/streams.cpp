@@ -8,6 +8,10 @@ bool meets_capture(Driver& driver, Stream stream) {
   return stream <= kLegacyStream ? driver.blocking_stream_is_capturing() : driver.is_capturing(stream);
 }
 
+[[noreturn]] void refuse_wait() {
+  throw Error(VRAMPOOL_DRIVER_ERROR, "can't wait for the GPU while a graph is being captured");
+}
+
 // A point in one stream's work, or in all of a device's.
 class Mark {
  public:
@@ -25,6 +29,10 @@ class Mark {
     DeviceScope scope(process.driver(), device_);
     process.driver().wait_on_host(event_);
   }
+  void wait_on_stream(int device, Stream stream) const {
+    DeviceScope scope(process.driver(), device);
+    process.driver().wait_on_stream(stream, event_);
+  }
 
  private:
   static Event record(int device, std::optional<Stream> stream) {
@@ -35,7 +43,7 @@ class Mark {
       event = process.captures().record_device_event();
     else if (!meets_capture(driver, *stream))
       event = driver.record_event(*stream);
-    if (!event) throw Error(VRAMPOOL_DRIVER_ERROR, "can't wait for the GPU while a graph is being captured");
+    if (!event) refuse_wait();
     return event;
   }
 
@@ -49,7 +57,17 @@ void bind_streams(nb::module_& module) {
   nb::class_<Mark>(module, "Mark")
       .def(nb::init<int, std::optional<Stream>>(), "device"_a, "stream"_a.none())
       .def("has_finished", &Mark::has_finished)
-      .def("wait_on_host", &Mark::wait_on_host, WithoutGil());
+      .def("wait_on_host", &Mark::wait_on_host, WithoutGil())
+      .def("wait_on_stream", &Mark::wait_on_stream);
+
+  // On every device in use, since any of them may be copying to or from another's memory.
+  module.def(
+      "await_queued_work",
+      [](int device) {
+        DeviceScope scope(process.driver(), device);
+        if (!await_queued_work(process.driver(), process.captures())) refuse_wait();
+      },
+      WithoutGil());
 
   module.def("create_stream", [](int device) {
     DeviceScope scope(process.driver(), device);

@@ -29,6 +29,8 @@ def empty(
     Device memory exports DLPack and `__cuda_array_interface__`; pinned and managed memory is a NumPy array.
     """
     lengths, element = _to_shape(shape), to_dtype(dtype)
+    if 0 in lengths:  # the strides must still fit
+        to_count(math.prod(filter(None, lengths)) * element.itemsize, "the size without its empty axes")
     buffer = pool(kind, device).allocate(math.prod(lengths) * element.itemsize, stream)
     if kind != "device":
         return host_array(buffer, lengths, element)

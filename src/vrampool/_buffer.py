@@ -39,6 +39,11 @@ class Buffer(_core.Allocation):
 
     def write(self, data: Any, offset: Size = 0) -> None:
         """Copies any bytes-like object in, after the work queued on the buffer's stream, and waits."""
+        if isinstance(data, numpy.ndarray):
+            if data.dtype.hasobject:
+                raise BadType("a GPU can't hold Python objects")
+            if data.dtype.kind in "mM":  # NumPy exports no buffer of times
+                data = data.tobytes()
         try:
             view = memoryview(data)
         except (TypeError, ValueError):
@@ -70,7 +75,10 @@ class Buffer(_core.Allocation):
             self._check_range("write" if writing else "read", offset, host.nbytes)
             if host.nbytes == 0:
                 return
-            _core.Mark(device, kept.later).wait_on_host()
+            if kept.later is None:
+                _core.await_queued_work(device)
+            else:
+                _core.Mark(device, kept.later).wait_on_host()
             ends = (inside, host.ctypes.data) if writing else (host.ctypes.data, inside)
             _core.copy_and_wait(device, *ends, host.nbytes, kept.later or LEGACY)
         finally:

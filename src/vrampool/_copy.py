@@ -2,23 +2,19 @@
 
 import contextlib
 import ctypes
-from collections import deque
 from typing import Any, NamedTuple
 
-from vrampool import _core, _relief
+from vrampool import _core, _in_flight
 from vrampool._buffer import Buffer
 from vrampool._errors import BadValue, Error, OutOfMemoryError
 from vrampool._foreign_arrays import BYTE, block_address, holder_of, layout_of
 from vrampool._layout import Layout
 from vrampool._pinning import PartlyPinned, kind_of_range
 from vrampool._staging import Staging
-from vrampool._streams import LEGACY, handle_of
+from vrampool._streams import LEGACY, PER_THREAD, handle_of
 
 # Below this, starting threads costs more than staging gains.
 _WORTH_STAGING = 16 << 20
-
-# Arrays from other allocators, kept alive until the copies that use them have finished.
-_in_flight: deque[tuple[_core.Mark, list[object]]] = deque()
 
 
 class _End(NamedTuple):
@@ -35,7 +31,7 @@ def copy(destination: Any, source: Any, *, stream: Any = None) -> None:
     """Copies between contiguous arrays of any library, on the host or a device.
 
     With a stream, the copy is in that stream's order alone. With none, it follows all the work queued on
-    the device, and has finished when the call returns.
+    every device, and has finished when the call returns.
     """
     handle = None if stream is None else handle_of(stream)
     with contextlib.ExitStack() as borrowed:
@@ -85,33 +81,39 @@ def _copy(arrays: list[Any], to: _End, origin: _End, size: int, stream: int | No
     devices = [_core.locate(end.ptr).device for end in (to, origin) if end.is_on_device] or [
         _core.device_in_use()
     ]
-    device = devices[0]
+    device, source_device = devices[0], devices[-1]
     holders = [holder_of(array) for array in arrays]
     foreign = []
+    # Each device has its own default stream. The copy runs on the destination's, and is ordered on both.
+    is_on_two_streams = stream in (LEGACY, PER_THREAD) and source_device != device
     if stream is None:
-        for each in set(devices):
-            _core.Mark(each, None).wait_on_host()
+        _core.await_queued_work(device)
     elif _core.is_capturing(stream):
         if None in (to.kind, origin.kind):
             raise Error("a graph can't capture a copy of pageable memory: use a pinned array")
-        _record_use(arrays, (to, origin), stream)
+        _record_use(arrays, (to, origin), None if is_on_two_streams else stream)
         _core.copy(device, to.ptr, origin.ptr, size, stream)
         return
     else:
         foreign = _record_use(arrays, (to, origin), stream)
+    stream, wait = stream or LEGACY, stream is None
     try:
-        _move(device, to, origin, size, stream or LEGACY, holders, wait=stream is None)
+        if is_on_two_streams:
+            _core.Mark(source_device, stream).wait_on_stream(device, stream)
+        _move(device, to, origin, size, stream, holders, wait=wait)
+        if is_on_two_streams:
+            _core.Mark(device, stream).wait_on_stream(source_device, stream)
         if foreign:
-            _in_flight.append((_core.Mark(device, stream), foreign))
+            _in_flight.keep_until(_core.Mark(device, stream), foreign)
     except BaseException:
         # Nothing else keeps the arrays for what has been queued so far.
         with contextlib.suppress(Error):
-            _core.synchronize(device, stream or LEGACY)
+            _core.synchronize(device, stream)
         raise
-    forget_finished()
+    _in_flight.forget_finished()
 
 
-def _record_use(arrays: list[Any], ends: tuple[_End, _End], stream: int) -> list[object]:
+def _record_use(arrays: list[Any], ends: tuple[_End, _End], stream: int | None) -> list[object]:
     """Tells the pool of its own blocks, and returns what holds the memory of other allocators."""
     pairs = zip(arrays, ends, strict=True)
     return [
@@ -126,12 +128,13 @@ def _move(
 ) -> None:
     is_pageable = None in (to.kind, origin.kind)
     is_on_host = not (to.is_on_device or origin.is_on_device)
-    # The host is about to touch memory that a queued copy may still use.
-    if (is_pageable and is_on_host) or origin.is_partly_pinned:
+    staging = _staging_for(device, to, origin, size, stream) if is_pageable and not is_on_host else None
+    # The host is about to touch memory that a queued copy may still use: anyone may have pinned its middle.
+    if (is_pageable and is_on_host) or (staging and to.is_on_device):
         _core.Mark(device, stream).wait_on_host()
     if is_pageable and is_on_host:
         ctypes.memmove(to.ptr, origin.ptr, size)
-    elif is_pageable and (staging := _staging_for(device, to, origin, size, stream)):
+    elif staging:
         (staging.upload if to.is_on_device else staging.download)(to.ptr, origin.ptr, holders)
     else:
         (_core.copy_and_wait if wait else _core.copy)(device, to.ptr, origin.ptr, size, stream)
@@ -144,23 +147,3 @@ def _staging_for(device: int, to: _End, origin: _End, size: int, stream: int) ->
         with contextlib.suppress(OutOfMemoryError):  # the driver's own way is only slower
             return Staging(device, size, stream)
     return None
-
-
-def forget_finished() -> None:
-    for _ in range(len(_in_flight)):
-        try:
-            oldest = _in_flight[0]  # it stays listed meanwhile, in case the question raises
-            if not oldest[0].has_finished():
-                _in_flight.rotate(-1)
-                return
-            _in_flight.remove(oldest)
-        except (IndexError, ValueError):  # another thread is at it too
-            return
-
-
-def _drain() -> None:
-    for _ in range(len(_in_flight)):
-        forget_finished()
-
-
-_relief.cache_drains.append(_drain)

@@ -1,9 +1,9 @@
 """A device array that any library can take over with no copy."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from vrampool import _core
-from vrampool._errors import BadValue
+from vrampool._errors import BadType, BadValue
 from vrampool._layout import Layout
 from vrampool._streams import LEGACY, KeptStream, handle_of
 
@@ -55,6 +55,8 @@ class DeviceArray:
             raise BadValue(
                 f"DLPack can't express the strides {strides} for elements of {dtype.itemsize} bytes"
             )
+        if any(stride < 0 for stride in strides):
+            raise BadValue("PyTorch would abort on negative strides in DLPack: use cupy.asarray, or a copy")
         self._prepare_for(None if stream == _DLPACK_NO_ORDERING else handle_of(stream or LEGACY))
         steps = [stride // dtype.itemsize for stride in strides]
         element = _DLPACK_CODES[dtype.kind], dtype.itemsize * 8
@@ -75,6 +77,10 @@ class DeviceArray:
         elif consumer is not None and consumer != own.later:
             self._left_its_stream = True
             _core.order_streams(self._device, own.later, consumer)
+
+    def __reduce__(self) -> NoReturn:
+        """A copy would have the address, but not keep the memory."""
+        raise BadType("this array can't be pickled or deep-copied: use vrampool.copy, or a library's array")
 
     def __repr__(self) -> str:
         return f"<vrampool array of shape {self.shape} and type {self.dtype} on device {self._device}>"

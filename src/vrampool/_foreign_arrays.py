@@ -37,9 +37,24 @@ def layout_of(array: Any) -> Layout:
     return Layout(array.ctypes.data, array.shape, array.dtype, array.strides, not array.flags.writeable)
 
 
+def require_plain(tensor: Any) -> None:
+    if tensor.device.type not in ("cpu", "cuda") or str(tensor.layout) != "torch.strided" or tensor.is_nested:
+        layout = "a nested one" if tensor.is_nested else tensor.layout
+        raise BadType(f"expected a dense tensor on the CPU or a GPU, not {layout} on {tensor.device}")
+    try:
+        storage = tensor.untyped_storage()
+        has_memory = storage.device.type != "meta" and (storage.data_ptr() or not storage.nbytes())
+    except RuntimeError:
+        has_memory = False
+    if not has_memory:
+        raise BadType(
+            f"this {type(tensor).__name__} has no memory of its own: pass the plain tensor that it wraps, "
+            "such as a DTensor's to_local()"
+        )
+
+
 def _tensor_layout(tensor: Any) -> Layout:
-    if tensor.device.type not in ("cpu", "cuda") or str(tensor.layout) != "torch.strided":
-        raise BadType(f"expected a dense tensor on the CPU or a GPU, not {tensor.layout} on {tensor.device}")
+    require_plain(tensor)
     if tensor.is_conj() or tensor.is_neg():
         raise BadValue("this tensor's bytes are not its values: call resolve_conj().resolve_neg() first")
     size = tensor.element_size()
@@ -72,6 +87,8 @@ def _interface_layout(interface: dict[str, Any]) -> Layout:
         raise BadType("masked arrays are not supported")
     ptr, read_only = interface["data"]
     layout = Layout.packed(int(ptr or 0), tuple(interface["shape"]), numpy.dtype(interface["typestr"]))
+    if layout.nbytes and not layout.ptr:
+        raise BadValue("this array has elements, but its address is null")
     return layout._replace(strides=tuple(interface.get("strides") or layout.strides), read_only=read_only)
 
 

@@ -83,7 +83,7 @@ class IdleRelease:
             return
         for holder in self.holders:
             holder.restart()
-        pause = float(min(max(seconds / 8, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+        pause = max(float(min(seconds, 8 * _LONGEST_PAUSE)) / 8, _SHORTEST_PAUSE)
         self._watch = _Watch()
         atexit.register(self._stop)  # the thread must not be inside the driver when it unloads
         _thread.start_new_thread(self._watch.run, (pause, self._trim_the_idle))

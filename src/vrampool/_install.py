@@ -42,7 +42,7 @@ def install(*libraries: str, limit: Size | None = None) -> dict[str, Status]:
         to_choice(library, "library", tuple(LIBRARIES))
     if limit is not None:
         to_bytes(limit, 0, "a limit")
-    _core.is_simulated()  # refuses a bad VRAMPOOL_BACKEND
+    _core.check_environment()
 
     for library in libraries:
         if (status := _obstacle(library) or _hook(library)).state not in _WORKING:

@@ -14,7 +14,7 @@ def to_dtype(dtype: Any) -> numpy.dtype[Any]:
     named = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
     try:
         result: numpy.dtype[Any] = numpy.dtype(named)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError):
         raise BadType(f"{dtype!r} is not a type that NumPy knows") from None
     widest = 16 if result.kind == "c" else 8
     if result.kind not in "biufc" or result.itemsize > widest or not result.isnative:

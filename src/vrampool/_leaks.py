@@ -32,8 +32,8 @@ def check_leaks() -> Iterator[None]:
 def finish_check(origins: _core.Origins) -> str | None:
     """Describes the blocks that are left, if any. Garbage, and what libraries merely cache, is no leak."""
     try:
-        if _left_behind(origins):
-            _relief.relieve()
+        if _left_behind(origins) and (failure := _relief.relieve()):
+            raise failure
         if _left_behind(origins) and not _core.has_seen_a_capture():
             for drop in _relief.workspace_drops:
                 drop()

@@ -1,6 +1,5 @@
 """Handing device memory to a library as an array of its own. Works with or without `install()`."""
 
-import functools
 import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -86,15 +85,17 @@ NO_LIBRARY = Library(
 )
 _GPU_LIBRARIES = {"cupy": ("cupy", _cupy), "torch": ("torch", _torch), "numba": ("numba.cuda", _numba)}
 _NAMES = (*_GPU_LIBRARIES, "numpy")
+# For callers that can't spare the time of a call.
+loaded: dict[str | None, Library] = {None: NO_LIBRARY}
 
 
 def library_named(name: object) -> Library:
     if name is None:
         return NO_LIBRARY
-    return _load(name if type(name) is str and name in _NAMES else to_choice(name, "library", _NAMES))
+    chosen = to_choice(name, "library", _NAMES)
+    return loaded.get(chosen) or loaded.setdefault(chosen, _load(chosen))
 
 
-@functools.cache
 def _load(name: str) -> Library:
     if name == "numpy":
         if not _core.is_simulated():

@@ -6,12 +6,12 @@ from typing import Any
 import numpy
 import numpy.typing
 
-from vrampool import _core
+from vrampool import _core, _in_flight
 from vrampool._buffer import Buffer
-from vrampool._copy import copy, forget_finished
+from vrampool._copy import copy
 from vrampool._device_array import DeviceArray
 from vrampool._errors import BadType, Error
-from vrampool._foreign_arrays import BYTE, is_tensor, layout_of
+from vrampool._foreign_arrays import BYTE, is_tensor, layout_of, require_plain
 from vrampool._layout import Layout, to_dtype
 from vrampool._libraries import Library
 
@@ -47,7 +47,7 @@ class Mirrored:
             producer.wait_on_host()
         copy(self._on_device, value, stream=stream)
         _core.Mark(device, stream).wait_on_host()  # the caller may change or free `value`
-        forget_finished()
+        _in_flight.forget_finished()
         self.uploads = int(is_host_value)
 
     def array_for(self, library: Library) -> Any:
@@ -82,7 +82,7 @@ class Mirrored:
             if self.is_unrecorded:
                 self._record_late()
             self.order.begin(self._stream, False)
-            copy(array, self._on_device, stream=self._stream)
+            self._copy_sides(array, self._on_device, self._stream)
             self.downloads += 1
         self._host_is_current = True
         if writes:
@@ -98,13 +98,19 @@ class Mirrored:
     def _upload(self, stream: int) -> None:
         self.order.begin(stream, True)
         self.is_unrecorded = True  # stays so if the copy is cut short
-        copy(self._on_device, self._host_side(), stream=stream)
+        self._copy_sides(self._on_device, self._host_side(), stream)
         try:
             self.order.end(stream, True)
         except Error:
             self._record_late()
         self.is_unrecorded = False
         self.uploads += 1
+
+    def _copy_sides(self, destination: Any, source: Any, stream: int) -> None:
+        """The host is done with its side on return, even if the user has pinned it."""
+        copy(destination, source, stream=stream)
+        if _core.locate(self._host_side().ctypes.data).kind is not None:
+            _core.Mark(self.device, stream).wait_on_host()
 
     def _host_side(self) -> numpy.typing.NDArray[Any]:
         """Pageable, because libraries copy pinned arrays in the background, unseen by us."""
@@ -115,7 +121,12 @@ class Mirrored:
 
 def _packed(value: Any, device: int) -> tuple[Any, _core.Mark | None]:
     """The value as a C-contiguous NumPy or device array, and the work that must finish before it is read."""
+    if isinstance(value, Buffer):
+        return numpy.frombuffer(value.read(), BYTE), None
+    if isinstance(value, numpy.ndarray) and hasattr(value, "mask"):
+        raise BadType("a variable can't keep a mask: return the masked array's filled()")
     if is_tensor(value):
+        require_plain(value)
         to_dtype(value.dtype)
         value = value.detach().resolve_conj().resolve_neg().contiguous()
         if not value.is_cuda:

@@ -8,14 +8,12 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from vrampool import _core
-from vrampool._arguments import describe, to_choice, to_device
+from vrampool._access import Access
+from vrampool._arguments import describe, to_device
 from vrampool._errors import BadType, BadValue, Error
-from vrampool._libraries import NO_LIBRARY, NUMPY, Library, library_named
+from vrampool._libraries import library_named, loaded
 from vrampool._mirrored import Mirrored
-from vrampool._streams import KeptStream, handle_of
 from vrampool._waiting import wait_for_threads
-
-_MODES = {"r": (True, False), "w": (False, True), "rw": (True, True)}
 
 
 class Persistent:
@@ -25,17 +23,18 @@ class Persistent:
 
     def __init__(self, name: str, initialiser: Callable[[], Any], device: int | None) -> None:
         self._name, self._initialiser, self._device = name, initialiser, device
-        self._initialiser_has_run = False
+        self._may_replace_initialiser = False
         self._value: Mirrored | None = None
-        self._stream: int | None = None
+        self._home = device  # the value's, also when no device was named
+        self._streams: dict[int, int] = {}  # by device
         self._forget_threads()
 
     def _forget_threads(self) -> None:
-        self._is_opening = False
-        self._open: list[_Access] = []
+        self._opener: Access | None = None
+        self._open: list[Access] = []
         self._lock = threading.RLock()
         self._closed = threading.Condition(self._lock)
-        self._waiters: list[_Access] = []
+        self._waiters: list[Access] = []
 
     @property
     def uploads(self) -> int:
@@ -47,47 +46,62 @@ class Persistent:
         """Copies to the host since the variable was last initialised."""
         return value.downloads if (value := self._value) else 0
 
-    def on_device(self, mode: str = "rw", library: str | None = None, stream: Any = None) -> "_Access":
+    def on_device(self, mode: str = "rw", library: str | None = None, stream: Any = None) -> Access:
         """A `with` block that gives a device array, for work on `stream` or the library's current stream."""
-        return _Access(self, mode, library_named(library), stream)
+        try:
+            chosen = loaded[library]
+        except (KeyError, TypeError):
+            chosen = None
+        return Access(self, mode, chosen or library_named(library), stream)
 
-    def on_host(self, mode: str = "rw") -> "_Access":
+    def on_host(self, mode: str = "rw") -> Access:
         """A `with` block that gives a NumPy array, which is read-only in mode "r"."""
-        return _Access(self, mode, None, None)
+        return Access(self, mode, None, None)
 
     def clear(self) -> None:
         """Lets go of the value. Its memory goes back once no array that was kept refers to it."""
         with self._lock:
             self._refuse_if_open()
-            self._value = None
+            self._drop_value()
+
+    def _drop_value(self) -> None:
+        self._value, self._may_replace_initialiser = None, True
 
     def _refuse_if_open(self) -> None:
-        if self._open or self._is_opening:
+        if self._open or self._opener:
             raise Error(f"can't clear {self._name!r} while it is open: leave its with block first")
 
     def _declare_again(self, initialiser: Callable[[], Any], device: int | None) -> None:
         with self._lock:
-            if self._value is None and self._initialiser_has_run and not self._is_opening:
-                self._initialiser, self._initialiser_has_run = initialiser, False
-            if device is None or device == self._device:
-                return
-            if self._value is not None or self._is_opening:
-                raise BadValue(f"{self._name!r} is on device {self._device}, not {device}: clear it first")
-            self._device, self._stream = device, None
+            if self._value or self._opener:
+                if device not in (None, self._home):
+                    raise BadValue(f"{self._name!r} is on device {self._home}, not {device}: clear it first")
+            elif self._may_replace_initialiser:
+                self._initialiser, self._may_replace_initialiser = initialiser, False
+            if device is not None:
+                self._device = device
 
-    def _initialise(self, first: "_Access") -> Mirrored:
-        self._initialiser_has_run = True
-        device = self._device = to_device(self._device)
-        self._stream = self._stream or _core.create_stream(device)
-        value, on_host = self._initialiser(), first.library is None
-        return Mirrored(value, device, self._stream, on_host=on_host, keep_value=first.reads)
+    def _begin_initialising(self) -> Callable[[Access], Mirrored]:
+        self._may_replace_initialiser = True
+        device = self._home = to_device(self._device)
+        stream = self._streams.get(device) or self._streams.setdefault(device, _core.create_stream(device))
+        return lambda first: Mirrored(
+            self._initialiser(), device, stream, on_host=first._library is None, keep_value=first._reads
+        )
 
     def _refuse_reentry(self) -> NoReturn:
         if self._value is None:
             raise Error(f"the initialiser of {self._name!r} uses the variable itself")
         raise Error(f"a finaliser or a signal handler can't open {self._name!r} while it is being opened")
 
-    def _make_way_for(self, access: "_Access") -> None:
+    def _make_way_for(self, access: Access) -> None:
+        if self._opener and self._opener._thread == threading.get_ident():
+            self._refuse_reentry()
+        if access is self._opener or access in self._open or access in self._waiters:
+            raise Error(
+                f"this block of {self._name!r} is in use already: call on_device() or on_host() for each one"
+            )
+        access._thread = threading.get_ident()
         try:
             self._waiters.append(access)
             wait_for_threads(self._closed, lambda: self._threads_ahead_of(access), repr(self._name))
@@ -95,145 +109,26 @@ class Persistent:
             self._waiters.remove(access)
             self._closed.notify_all()
 
-    def _threads_ahead_of(self, access: "_Access") -> set[int]:
+    def _threads_ahead_of(self, access: Access) -> set[int]:
         """Threads take turns on one side. A clash between the two sides has no right answer."""
-        if not self._open:  # the longest waiter goes first, or a thread in a loop would never let it in
-            first = next(waiter for waiter in self._waiters if waiter.side == access.side)
-            return {first.thread} - {access.thread}
-        rivals = [other for other in self._open if other.writes or access.writes]
+        if self._opener:
+            return {self._opener._thread}
+        rivals = [other for other in self._open if other._writes or access._writes]
         for rival in rivals:
-            if rival.side != access.side:
+            if rival._side != access._side:
                 raise Error(
-                    f"can't open {self._name!r} on the {access.side} in mode {access.mode!r} while it "
-                    f"is open on the {rival.side} in mode {rival.mode!r}: leave that with block first"
+                    f"can't open {self._name!r} on the {access._side} in mode {access._mode!r} while it "
+                    f"is open on the {rival._side} in mode {rival._mode!r}: leave that with block first"
                 )
-        return {rival.thread for rival in rivals} - {access.thread}
+        # The longest waiter goes first, or threads in a loop would never let it in. Nested blocks go at once.
+        if all(other._thread != access._thread for other in self._open):
+            for waiter in self._waiters[: self._waiters.index(access)]:
+                if waiter._side == access._side and (waiter._writes or access._writes):
+                    rivals.append(waiter)
+        return {rival._thread for rival in rivals} - {access._thread}
 
     def __repr__(self) -> str:
         return f"<vrampool.Persistent {self._name!r}>"
-
-
-class _Access:
-    """One `with` block. A library of None stands for the host."""
-
-    __slots__ = (
-        "_current",
-        "_handle",
-        "_kept",
-        "_ordered_array",
-        "_stream",
-        "_variable",
-        "library",
-        "mode",
-        "reads",
-        "thread",
-        "writes",
-    )
-
-    def __init__(self, variable: Persistent, mode: str, library: Library | None, stream: Any) -> None:
-        try:
-            self.reads, self.writes = _MODES[mode]
-        except (KeyError, TypeError):
-            to_choice(mode, "mode", tuple(_MODES))
-        self._variable, self.mode, self.library = variable, mode, library
-        self._stream = stream  # kept alive for the block
-        self._handle = None if stream is None else handle_of(stream)
-
-    @property
-    def side(self) -> str:
-        return "host" if self.library is None else "device"
-
-    def __enter__(self) -> Any:
-        variable = self._variable
-        self.thread = threading.get_ident()
-        try:
-            with variable._lock:
-                if variable._is_opening:
-                    variable._refuse_reentry()
-                if variable._open or variable._waiters:
-                    variable._make_way_for(self)
-                variable._is_opening = True
-                try:
-                    value = variable._value or variable._initialise(self)
-                    if self.library is None:
-                        array = value.open_on_host(self.reads, self.writes)
-                    else:
-                        array = self._open_on_device(value, self.library)
-                    variable._value = value  # only now, so that a failed first use leaves nothing half made
-                    variable._open.append(self)
-                finally:
-                    variable._is_opening = False
-        except BaseException:
-            if self in variable._open:  # Ctrl-C came at the very end
-                self._abandon()
-            raise
-        return array
-
-    def _open_on_device(self, value: Mirrored, library: Library) -> Any:
-        array = value.array_for(library)
-        self._current, self._kept = library.current_stream(value.device)
-        if self._stream is None:
-            self._handle = self._current
-        for outer in self._variable._open and self._enclosing():
-            value.close_on_device(outer.writes, outer._handle)
-        if library is NUMPY:  # it stands in for a GPU library, but runs on the host, at once
-            value.open_on_device(self.reads, self.writes, None)
-            array.flags.writeable = self.writes
-            return array
-        if self._stream is None:
-            value.open_on_device(self.reads, self.writes, self._handle)
-            return array
-        if self._current is None and self._handle is not None:
-            array._stream = KeptStream.for_block(self._handle)
-            self._ordered_array = array
-        # The library's own calls go to its current stream, whichever was named.
-        value.open_on_device(self.reads, self.writes, self._handle, self._current)
-        return array
-
-    def _close(self, *exception: object) -> None:
-        variable = self._variable
-        with variable._lock:
-            if self.library is not None and (value := variable._value):
-                value.close_on_device(
-                    self.writes, self._handle if self._stream is None else self._join(value)
-                )
-                if len(variable._open) > 1:
-                    for outer in self._enclosing():
-                        value.open_on_device(False, outer.writes, outer._handle)
-            if variable._waiters:
-                variable._closed.notify_all()
-            variable._open.remove(self)  # last, so that no thread comes in ahead of `_abandon`
-
-    def _abandon(self, *exception: object) -> None:
-        """Closes with no driver call, however far `_close` got. The next access follows all queued work."""
-        variable = self._variable
-        with variable._lock:
-            if self not in variable._open:
-                return
-            if self.library is not None and (value := variable._value):
-                value.is_unrecorded = True
-            if self.library is NO_LIBRARY and self._stream is not None:
-                self._ordered_array._stream = KeptStream(None)
-            variable._open.remove(self)
-            variable._closed.notify_all()
-
-    __exit__ = _core.with_fallback(_close, _abandon)
-
-    def _join(self, value: Mirrored) -> int | None:
-        """The named stream, made to follow the other that the block may have used. None if unknown."""
-        if self.library is NO_LIBRARY:
-            self._ordered_array._stream = KeptStream(None)
-            return None if self._ordered_array._left_its_stream else self._handle
-        if self._current is not None and self._handle is not None:
-            if _core.capture_is_open():
-                return None
-            _core.order_streams(value.device, self._current, self._handle)
-        return self._handle
-
-    def _enclosing(self) -> list["_Access"]:
-        """This thread's other open blocks on the device, whose streams may differ from this one's."""
-        others = (other for other in self._variable._open.copy() if other is not self)
-        return [other for other in others if other.thread == self.thread and other.library]
 
 
 _variables: dict[str, Persistent] = {}
@@ -242,7 +137,7 @@ _variables: dict[str, Persistent] = {}
 def _forget_other_threads() -> None:
     """In a forked child, whose parent's threads may have held any variable."""
     for variable in list(_variables.values()):
-        own = [access for access in variable._open if access.thread == threading.get_ident()]
+        own = [access for access in variable._open if access._thread == threading.get_ident()]
         variable._forget_threads()
         variable._open = own
         variable._value = None  # perhaps half written. Making it again raises, and says why
@@ -277,14 +172,14 @@ def clear_persistent() -> None:
         for variable in variables:
             _lock_unless_open(variable, held)
         for variable in variables:
-            variable._value = None
+            variable._drop_value()
     finally:
         list(releases)
 
 
 def _lock_unless_open(variable: Persistent, held: "list[threading.RLock]") -> None:
     count = len(held)
-    # Waiting could deadlock with an initialiser that uses a variable locked already.
+    # Waiting could deadlock with a finaliser that uses a variable locked already.
     while len(held) == count:
         held.extend(filter(operator.methodcaller("acquire", timeout=0.01), [variable._lock]))
         variable._refuse_if_open()

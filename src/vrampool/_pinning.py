@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from vrampool import _core, _relief
+from vrampool import _core, _in_flight, _relief
 from vrampool._errors import BadValue, Error
 from vrampool._foreign_arrays import holder_of, layout_of
 
@@ -84,9 +84,14 @@ _relief.cache_drains.append(_unlock_unheld)
 def kind_of_range(start: int, size: int) -> _core.Kind | None:
     """None is pageable memory. Raises if only a part of the range is pinned."""
     first, last = _core.locate(start), _core.locate(start + size - 1)
-    if _core.Kind.pinned in (first.kind, last.kind) and first.range_start != last.range_start:
+    ends_differ = _core.Kind.pinned in (first.kind, last.kind) and first.range_start != last.range_start
+    if ends_differ or (first.kind is None and _listed and _has_locked_middle(start, size)):
         raise PartlyPinned("only a part of this array is pinned")
     return first.kind
+
+
+def _has_locked_middle(start: int, size: int) -> bool:
+    return any(start < pages.start < start + size and pages.lock.is_locked for pages in _listed.copy())
 
 
 class PartlyPinned(BadValue):
@@ -109,6 +114,8 @@ def pin(array: Array) -> Iterator[Array]:
         if pages:
             pages.holders.discard(weakref.ref(block))
             _unlock_unheld()  # here and not in a finaliser, which could raise nothing
+            if not pages.lock.is_locked:
+                _in_flight.forget_all_finished()  # so that the array can be closed or resized now
 
 
 def _lock_pages(array: Any, start: int, size: int, holder: Holder) -> _Pages | None:

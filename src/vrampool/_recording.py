@@ -29,14 +29,15 @@ class Recording:
             self._start(is_child)
         except FileExistsError:  # another process is recording there, as each rank of one job would
             self._start(is_child=True)
-        _open.add(self)
+        self._written: Path | None = None
+        _open.add(weakref.ref(self, _open.discard))
         # A forked worker of multiprocessing leaves through os._exit, past the end of any with block.
         multiprocessing.util.register_after_fork(self, Recording._finish_with_worker)
 
     def _finish_with_worker(self) -> None:
         import multiprocessing.util
 
-        multiprocessing.util.Finalize(None, self._native.finish, exitpriority=-100)
+        multiprocessing.util.Finalize(None, self.finish, exitpriority=-100)
 
     def _start(self, is_child: bool) -> None:
         self.path = path_for_process(self._first_path) if is_child else self._first_path
@@ -44,10 +45,11 @@ class Recording:
 
     def finish(self) -> Path | None:
         """The file, if there is one."""
-        _open.discard(self)
+        _open.discard(weakref.ref(self))
         if not self._native.finish():
             return None
-        if self.path.suffix == ".gz" and self.path.is_file():
+        is_first_call, self._written = self._written != self.path, self.path
+        if is_first_call and self.path.suffix == ".gz" and self.path.is_file():
             self._compress()
         return self.path
 
@@ -64,11 +66,16 @@ class Recording:
             packed.unlink(missing_ok=True)
 
 
-_open: weakref.WeakSet[Recording] = weakref.WeakSet()
+# Not a WeakSet, which can't be walked or copied while other threads change it.
+_open: set[weakref.ref[Recording]] = set()
+
+
+def _open_recordings() -> list[Recording]:
+    return [recording for reference in _open.copy() if (recording := reference())]
 
 
 def _restart_in_child() -> None:
-    for recording in _open:
+    for recording in _open_recordings():
         recording._start(is_child=True)
 
 
@@ -83,7 +90,7 @@ def record(path: str | os.PathLike[str], lines: bool = False) -> Iterator[None]:
     if "\0" in os.fsdecode(path):
         raise BadValue("a trace's path can't have a null character")
     file = Path(os.fsdecode(path)).absolute()
-    if any(other.path.resolve() == file.resolve() for other in _open):
+    if any(other.path.resolve() == file.resolve() for other in _open_recordings()):
         raise BadValue(f"{file} is being recorded to already")
     recording = Recording(file, bool(lines))
     try:

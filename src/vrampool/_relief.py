@@ -17,6 +17,11 @@ def drain_caches() -> None:
         drain()
 
 
-def relieve() -> None:
+def relieve() -> Exception | None:
+    """Returns a drain's failure. What it raises is a signal handler's, which the program must still get."""
     gc.collect()  # first, since what it frees may land in those caches
-    drain_caches()
+    try:
+        drain_caches()
+    except Exception as failure:
+        return failure
+    return None

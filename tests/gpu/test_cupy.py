@@ -58,6 +58,18 @@ def test_an_array_from_before_install_returns_to_its_own_pool():
     assert (own_pool.total_bytes(), int(newer.max())) == (0, 2)
 
 
+@pytest.mark.new_process
+def test_its_cache_from_before_install_goes_back_though_it_never_allocates_again():
+    import cupy
+
+    own_pool = cupy.get_default_memory_pool()
+    cupy.empty(64 * MIB, "uint8")
+    vrampool.install("cupy")
+    assert own_pool.total_bytes() == 64 * MIB
+    vrampool.free_unused()
+    assert own_pool.total_bytes() == 0
+
+
 def test_a_recycled_handle_does_not_get_a_dead_streams_block(cupy):
     spin = cupy.RawKernel(SPIN, "spin")
     spin((1,), (1,), (0,))

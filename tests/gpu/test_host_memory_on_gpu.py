@@ -112,3 +112,30 @@ def test_copy_takes_any_librarys_arrays(torch, cupy):
     for origin, destination in itertools.pairwise(chain):
         vrampool.copy(destination, origin, stream=stream)
     assert numpy.array_equal(back.numpy(), source)
+
+
+def test_tensors_with_no_memory_of_their_own_are_refused(torch):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    ones, buffer = torch.ones(4, device="cuda"), vrampool.pool().allocate(16)
+    nested = torch.nested.nested_tensor([ones[:2], ones[2:]])
+    for tensor in (TwoTensor(ones, ones), torch._efficientzerotensor(4, device="cuda"), nested):
+        with pytest.raises(vrampool.Error, match=r"no memory of its own|nested"):
+            vrampool.copy(buffer, tensor)
+
+
+@pytest.mark.parametrize("size", [64 << 10, 32 << 20])
+def test_an_upload_follows_a_slow_download_to_the_arrays_pinned_middle(torch, size):
+    stream, array = torch.cuda.Stream(), numpy.zeros(size, "uint8")
+    middle = array[size // 4 : size // 2]
+    fives, result = (
+        torch.full([middle.size], 5, dtype=torch.uint8, device="cuda"),
+        vrampool.pool().allocate(size),
+    )
+    torch.cuda.synchronize()
+    with vrampool.pin(middle):
+        stall(torch, stream)
+        vrampool.copy(middle, fives, stream=stream)
+        vrampool.copy(result, array, stream=stream)
+    assert result.read() == array.tobytes()
+    assert array.sum() == 5 * middle.size

@@ -53,9 +53,7 @@ class SharedPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
     def __init__(self, own_pool: Any, current_stream: object) -> None:
         super().__init__()
         self._own_pool = own_pool
-        # Asking it would start CUDA, so it is asked only on devices that CuPy is known to use.
-        self._devices: set[int] = set()
-        hook = _core.cupy_hook(current_stream, _OWNER, self._start_device, self._make_error)
+        hook = _core.cupy_hook(current_stream, _OWNER, lambda device: self._apply_limit(), self._make_error)
         self.allocator = cupy.cuda.CFunctionAllocator(*hook, self)
 
     def malloc(self, size: int) -> Any:
@@ -86,13 +84,8 @@ class SharedPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         self._apply_limit()
 
     def drain_own_pool(self) -> None:
-        if cupy.cuda.runtime.getDevice() in self._devices:
+        if _core.has_context(cupy.cuda.runtime.getDevice()):  # or asking it would make one
             self._own_pool.free_all_blocks()
-
-    def _start_device(self, device: int) -> None:
-        self._apply_limit()
-        if self._own_pool.total_bytes():
-            self._devices.add(device)
 
     def _apply_limit(self) -> None:
         _current_pool().set_owner_limit(_OWNER, self.get_limit() or None)

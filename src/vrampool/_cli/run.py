@@ -97,8 +97,8 @@ def _check_settings(limit: str | None) -> None:
         _core.check_environment()
     except vrampool.Error as error:
         fail(str(error))
-    if limit is not None or os.environ.get("VRAMPOOL_LIMIT"):
+    if limit is not None:
         try:
-            to_bytes(os.environ["VRAMPOOL_LIMIT"] if limit is None else limit, 0)
+            to_bytes(limit, 0)
         except vrampool.Error as error:
-            fail(f"{'VRAMPOOL_LIMIT' if limit is None else '--limit'}: {error}")
+            fail(f"--limit: {error}")
