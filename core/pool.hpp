@@ -168,6 +168,7 @@ class Pool {
   // pool_control.cpp
   void shrink(Lock& lock, size_t target, size_t floor, bool wait);
   [[noreturn, gnu::cold]] void report_shortage(size_t size, std::optional<Owner> owner);
+  size_t growth_step() const;
   std::string advice_on_shortage(size_t size, std::optional<Owner> owner);
   size_t pending() { return lanes_.pending() + on_loan_; }
   std::string title() const;

@@ -1,11 +1,14 @@
 // Sizing a pool from outside, and saying what it holds.
 #include "pool.hpp"
+#include "slab_supply.hpp"
 
 namespace vrampool::core {
 
+size_t Pool::growth_step() const { return setting_.maps_pages ? kPageSize : SlabSupply::kGranule; }
+
 void Pool::reserve(size_t bytes) {
   Lock lock(lock_);
-  if (bytes <= limit_) bytes = std::min(bytes, round_down(limit_, kPageSize));
+  if (bytes <= limit_ && limit_ >= growth_step()) bytes = std::min(bytes, round_down(limit_, growth_step()));
   if (bytes > ledger_.reserved) {
     DeviceScope scope = enter();
     Recount recount{*this};
@@ -29,7 +32,7 @@ void Pool::set_limit(size_t bytes) {
   if (bytes < ledger_.in_use) refuse_because(format_size(ledger_.in_use) + " is in use. Free some first");
   if (bytes < floor_)
     refuse_because("reserve() keeps " + format_size(floor_) + ". Call free_unused() first to undo that");
-  size_t floor = std::min(floor_, round_down(bytes, kPageSize));
+  size_t floor = std::min(floor_, round_down(bytes, growth_step()));
   if (ledger_.reserved > bytes) shrink(lock, bytes, floor, true);
   if (ledger_.reserved > bytes)
     refuse_because(format_size(ledger_.reserved) + " stays reserved after trimming, because live blocks" +
@@ -131,11 +134,11 @@ std::string Pool::advice_on_shortage(size_t size, std::optional<Owner> owner) {
     return "Managed memory stays within the card's free memory unless you set a higher limit";
 
   std::string text;
-  size_t under_limit = limit_ - ledger_.reserved, step = setting_.maps_pages ? kPageSize : 2 * kMiB;
+  size_t under_limit = limit_ - ledger_.reserved, step = growth_step();
   if (owner && size <= ledger_.reserved - ledger_.in_use - pending())
     text = std::string("The unused memory lies in pieces between live blocks, and ") +
            (setting_.maps_pages ? "only whole pages of 4 MiB can be joined. " : "slabs can't be joined. ");
-  else if (owner && size <= under_limit && size > round_down(under_limit, step))
+  else if (size <= under_limit && size > round_down(under_limit, step))
     text = "The pool grows in steps of " + format_size(step) + ", and those would pass the limit. ";
   return text +
          (limit_ == kNoLimit ? "Free some arrays, or ask for less" : "Free some arrays, or raise the limit");

@@ -3,11 +3,6 @@
 #include <algorithm>
 
 namespace vrampool::core {
-namespace {
-
-constexpr size_t kGranule = 2 * kMiB;
-
-}  // namespace
 
 Range* SlabSupply::obtain(const Need& need) {
   // Middling blocks share a slab, which grows with the pool so that driver calls stay few.

@@ -9,6 +9,8 @@ namespace vrampool::core {
 
 class SlabSupply final : public Supply {
  public:
+  static constexpr size_t kGranule = 2 * kMiB;
+
   SlabSupply(CountedDriver& driver, Captures& captures, FreeSpace& space, Kind kind)
       : driver_(driver), captures_(captures), space_(space), kind_(kind) {}
 

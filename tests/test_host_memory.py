@@ -166,6 +166,8 @@ def test_a_view_refuses_a_copy_that_would_not_keep_its_memory(pinned_pool, dupli
 def test_a_reversed_view_is_not_offered_through_dlpack(pinned_pool):
     with pytest.raises(vrampool.Error, match="negative strides"):
         numpy.from_dlpack(vrampool.device_view(vrampool.empty(8, "uint8", kind="pinned")[::-1]))
+    one_row = vrampool.empty((1, 8), "uint8", kind="pinned")[::-1]
+    assert numpy.from_dlpack(vrampool.device_view(one_row)).shape == (1, 8)
 
 
 def test_an_array_with_a_null_address_is_refused(pool):

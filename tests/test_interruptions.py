@@ -7,7 +7,6 @@ import itertools
 import signal
 import sys
 import threading
-import types
 
 import numpy
 import pytest
@@ -104,23 +103,37 @@ def test_a_handlers_exception_while_the_pool_looks_for_garbage_is_not_lost(pool,
         with contextlib.suppress(MemoryError):
             pool.allocate("4MiB")
 
-    monkeypatch.setattr(_relief, "gc", types.SimpleNamespace(collect=handle_signal))
+    monkeypatch.setattr(_relief, "cache_drains", [handle_signal])
     pool.limit = "4MiB"
     with pool.allocate("4MiB"), pytest.raises(type(exception)) as caught:
         run_out()
+    monkeypatch.undo()
     assert caught.value is exception
     assert pool.allocate("4MiB").nbytes == 4 << 20
 
 
+def test_an_interrupt_while_a_first_use_runs_short_leaves_the_variable_usable(pool, monkeypatch):
+    variable, pool.limit = vrampool.persistent("short", lambda: [1]), "4MiB"
+    monkeypatch.setattr(_relief, "cache_drains", [interrupt])
+    with pool.allocate("4MiB"), pytest.raises(KeyboardInterrupt), variable.on_host("r"):
+        pass
+    monkeypatch.undo()
+    assert values_of(variable) == {1}
+    variable.clear()
+
+
 def test_a_cache_that_fails_to_drain_is_reported_and_the_request_fails_as_usual(pool, monkeypatch):
+    def fail():
+        raise RuntimeError
+
     reports = []
     monkeypatch.setattr(sys, "unraisablehook", lambda report: reports.append(report.exc_type))
     pool.limit = "4MiB"
-    monkeypatch.setattr(_relief, "cache_drains", [lambda: 1 / 0])
+    monkeypatch.setattr(_relief, "cache_drains", [fail])
     with pool.allocate("4MiB"), pytest.raises(MemoryError):
         pool.allocate("4MiB")
     monkeypatch.undo()
-    assert reports == [ZeroDivisionError]
+    assert reports == [RuntimeError]
 
 
 def press_ctrl_c():

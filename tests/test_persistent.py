@@ -299,7 +299,8 @@ def test_a_thread_that_opens_again_at_once_lets_the_waiting_one_in_first():
     assert order == ["waiter", "holder"]
 
 
-def test_overlapping_readers_do_not_keep_a_writer_out():
+def test_overlapping_readers_do_not_keep_a_writer_out(monkeypatch):
+    monkeypatch.setattr(vrampool._persistent, "_READERS_PATIENCE", 60)
     variable, order = vrampool.persistent("fair", ones), []
 
     def take_turn(mode):
@@ -316,6 +317,22 @@ def test_overlapping_readers_do_not_keep_a_writer_out():
     for thread in threads:
         thread.join()
     assert order == ["w", "r"]
+
+
+def test_a_reader_gets_past_a_writer_if_the_open_reader_waits_for_it():
+    variable, seen = vrampool.persistent("helped", ones), []
+
+    def write():
+        with variable.on_host("w") as array:
+            array[:] = 2
+
+    with variable.on_host("r"):
+        (writer := threading.Thread(target=write, daemon=True)).start()
+        while not variable._waiters:
+            writer.join(0.001)
+        run_together([threading.Thread(target=lambda: seen.extend(on_host(variable)), daemon=True)])
+    writer.join()
+    assert (seen, on_host(variable)) == ([1] * 8, [2] * 8)
 
 
 def test_two_initialisers_that_wait_for_each_other_are_told():

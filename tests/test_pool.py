@@ -12,7 +12,7 @@ import numpy
 import pytest
 from device_suite import *  # noqa: F403
 from pool_suite import *  # noqa: F403
-from support import GIB, MIB, holds_only, simulator
+from support import GIB, MIB, clean_pool, holds_only, simulator
 
 import vrampool
 from benchmarks.sections import scale
@@ -113,6 +113,15 @@ def test_a_limit_that_is_not_whole_pages_can_be_reserved(pool, limit_first):
     for step in reversed(steps) if limit_first else steps:
         step()
     assert (pool.limit, pool.reserved) == (10**9, 952 * MIB)
+
+
+def test_a_small_limit_is_reserved_in_full_or_refused(pool):
+    with clean_pool("pinned") as pinned:
+        pool.limit = pinned.limit = "2MiB"
+        pinned.reserve("2MiB")
+        assert pinned.reserved == 2 * MIB
+    with pytest.raises(vrampool.OutOfMemoryError, match="in steps of"):
+        pool.reserve("1MiB")
 
 
 def test_running_out_explains_whole_pages_and_pieces(pool):

@@ -63,7 +63,13 @@ class Access:
                 return self._open(value)
         except BaseException:
             if has_its_turn:
-                self._abandon()
+                is_open = self in variable._open
+                if variable._opener is self:  # before any call, where another Ctrl-C could land
+                    variable._opener = None
+                if is_open:
+                    self._abandon()
+                with variable._lock:
+                    variable._closed.notify_all()
             raise
 
     def _open(self, value: Mirrored) -> Any:
@@ -117,9 +123,6 @@ class Access:
         """Closes with no driver call, however far `_close` got. The next access follows all queued work."""
         variable = self._variable
         with variable._lock:
-            if variable._opener is self:
-                variable._opener = None
-                variable._closed.notify_all()
             if self not in variable._open:
                 return
             if self._library is not None and (value := variable._value):

@@ -55,10 +55,10 @@ class DeviceArray:
             raise BadValue(
                 f"DLPack can't express the strides {strides} for elements of {dtype.itemsize} bytes"
             )
-        if any(stride < 0 for stride in strides):
+        if any(stride < 0 and length > 1 for length, stride in zip(shape, strides, strict=True)):
             raise BadValue("PyTorch would abort on negative strides in DLPack: use cupy.asarray, or a copy")
         self._prepare_for(None if stream == _DLPACK_NO_ORDERING else handle_of(stream or LEGACY))
-        steps = [stride // dtype.itemsize for stride in strides]
+        steps = [abs(stride) // dtype.itemsize for stride in strides]
         element = _DLPACK_CODES[dtype.kind], dtype.itemsize * 8
         exporter = _core.dlpack_exporter(
             self, ptr, shape, steps, *element, *self.__dlpack_device__(), read_only

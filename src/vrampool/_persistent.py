@@ -15,6 +15,9 @@ from vrampool._libraries import library_named, loaded
 from vrampool._mirrored import Mirrored
 from vrampool._waiting import wait_for_threads
 
+# Seconds that a reader stands back for a writer. Not for ever: the open readers may be waiting for this one.
+_READERS_PATIENCE = 1
+
 
 class Persistent:
     """Made by `vrampool.persistent`. Its initialiser runs at its first use, and again after `clear()`."""
@@ -95,7 +98,7 @@ class Persistent:
         raise Error(f"a finaliser or a signal handler can't open {self._name!r} while it is being opened")
 
     def _make_way_for(self, access: Access) -> None:
-        if self._opener and self._opener._thread == threading.get_ident():
+        if (opener := self._opener) and opener._thread == threading.get_ident():
             self._refuse_reentry()
         if access is self._opener or access in self._open or access in self._waiters:
             raise Error(
@@ -104,6 +107,7 @@ class Persistent:
         access._thread = threading.get_ident()
         try:
             self._waiters.append(access)
+            self._closed.wait_for(lambda: not self._would_prolong_reading(access), _READERS_PATIENCE)
             wait_for_threads(self._closed, lambda: self._threads_ahead_of(access), repr(self._name))
         finally:
             self._waiters.remove(access)
@@ -111,8 +115,10 @@ class Persistent:
 
     def _threads_ahead_of(self, access: Access) -> set[int]:
         """Threads take turns on one side. A clash between the two sides has no right answer."""
-        if self._opener:
-            return {self._opener._thread}
+        if opener := self._opener:
+            return {opener._thread}
+        if not self._open:  # the longest waiter goes first, or a thread in a loop would never let it in
+            return self._earlier_rivals_of(access)
         rivals = [other for other in self._open if other._writes or access._writes]
         for rival in rivals:
             if rival._side != access._side:
@@ -120,12 +126,21 @@ class Persistent:
                     f"can't open {self._name!r} on the {access._side} in mode {access._mode!r} while it "
                     f"is open on the {rival._side} in mode {rival._mode!r}: leave that with block first"
                 )
-        # The longest waiter goes first, or threads in a loop would never let it in. Nested blocks go at once.
-        if all(other._thread != access._thread for other in self._open):
-            for waiter in self._waiters[: self._waiters.index(access)]:
-                if waiter._side == access._side and (waiter._writes or access._writes):
-                    rivals.append(waiter)
         return {rival._thread for rival in rivals} - {access._thread}
+
+    def _earlier_rivals_of(self, access: Access) -> set[int]:
+        earlier = self._waiters[: self._waiters.index(access)]
+        on_its_side = [waiter for waiter in earlier if waiter._side == access._side]
+        return {waiter._thread for waiter in on_its_side if waiter._writes or access._writes} - {
+            access._thread
+        }
+
+    def _would_prolong_reading(self, access: Access) -> bool:
+        """Whether it would join other threads' reads ahead of a waiting writer."""
+        others_read = self._open and all(
+            not other._writes and other._thread != access._thread for other in self._open
+        )
+        return bool(others_read and not access._writes and self._earlier_rivals_of(access))
 
     def __repr__(self) -> str:
         return f"<vrampool.Persistent {self._name!r}>"

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable
 
 from vrampool import _core
+from vrampool._errors import Error
 
 # Each empties a cache that a library keeps beside the pool, or of blocks that it is done with.
 cache_drains: list[Callable[[], object]] = []
@@ -22,6 +23,6 @@ def relieve() -> Exception | None:
     gc.collect()  # first, since what it frees may land in those caches
     try:
         drain_caches()
-    except Exception as failure:
+    except (Error, RuntimeError) as failure:  # as CuPy's and PyTorch's errors are
         return failure
     return None
