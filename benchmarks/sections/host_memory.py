@@ -94,10 +94,12 @@ def time_openings() -> dict[str, float]:
 
     import vrampool
 
-    variable, costs = vrampool.persistent("opened", lambda: numpy.ones(1024)), {}
+    variable, timers = vrampool.persistent("opened", lambda: numpy.ones(1024)), {}
     for library in ("cupy", "torch", "numba", None):
         names = {"variable": variable, "library": library}
         timer = timeit.Timer("with variable.on_device('rw', library=library): pass", globals=names)
         timer.timeit(100)
-        costs[library or "no library"] = median(timer.repeat(21, 1000)) * 1e3
-    return costs
+        timers[library or "no library"] = timer
+    # In turns, so that a slow spell of the host does not fall on one library alone.
+    rounds = [{name: timer.timeit(1000) for name, timer in timers.items()} for _ in range(101)]
+    return {name: median(costs[name] for costs in rounds) * 1e3 for name in timers}
