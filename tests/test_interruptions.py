@@ -99,16 +99,12 @@ def test_a_handlers_exception_while_the_pool_looks_for_garbage_is_not_lost(pool,
     def handle_signal():
         raise exception
 
-    def run_out():
-        with contextlib.suppress(MemoryError):
-            pool.allocate("4MiB")
-
     monkeypatch.setattr(_relief, "cache_drains", [handle_signal])
     pool.limit = "4MiB"
     with pool.allocate("4MiB"), pytest.raises(type(exception)) as caught:
-        run_out()
+        pool.allocate("4MiB")
     monkeypatch.undo()
-    assert caught.value is exception
+    assert (caught.value, caught.value.__context__) == (exception, None)
     assert pool.allocate("4MiB").nbytes == 4 << 20
 
 

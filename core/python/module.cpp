@@ -96,6 +96,8 @@ void bind_process(nb::module_& module) {
 }  // namespace
 
 void set_python_error(const Error& error) {
+  // An exception that the relief put off comes first, or it would land in the caller's clean-up.
+  if (error.status == VRAMPOOL_OUT_OF_MEMORY && Py_MakePendingCalls() < 0) return;
   const char* name = error.status == VRAMPOOL_OUT_OF_MEMORY  ? "OutOfMemoryError"
                      : error.status == VRAMPOOL_DRIVER_ERROR ? "Error"
                                                              : "BadValue";
