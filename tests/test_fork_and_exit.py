@@ -76,7 +76,7 @@ def test_a_child_can_install_while_its_parents_thread_does():
             sys.exit(_install.install("cupy")["cupy"].state != "pooled")
         print(os.wait()[1])
     """
-    assert run_python(textwrap.dedent(code)).stdout == "0\n"
+    assert run_python(code).stdout == "0\n"
 
 
 def test_a_child_leaves_inherited_blocks_quietly_and_the_parent_goes_on(tmp_path):

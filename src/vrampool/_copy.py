@@ -128,14 +128,16 @@ def _move(
 ) -> None:
     is_pageable = None in (to.kind, origin.kind)
     is_on_host = not (to.is_on_device or origin.is_on_device)
-    staging = _staging_for(device, to, origin, size, stream) if is_pageable and not is_on_host else None
-    # The host is about to touch memory that a queued copy may still use: anyone may have pinned its middle.
-    if (is_pageable and is_on_host) or (staging and to.is_on_device):
-        _core.Mark(device, stream).wait_on_host()
+    # Before the host touches an array, a queued copy may still use it: anyone may have pinned its middle.
     if is_pageable and is_on_host:
+        _core.Mark(device, stream).wait_on_host()
         ctypes.memmove(to.ptr, origin.ptr, size)
-    elif staging:
-        (staging.upload if to.is_on_device else staging.download)(to.ptr, origin.ptr, holders)
+    elif is_pageable and (staging := _staging_for(device, to, origin, size, stream)):
+        if to.is_on_device:
+            _core.Mark(device, stream).wait_on_host()
+            staging.upload(to.ptr, origin.ptr, holders)
+        else:
+            staging.download(to.ptr, origin.ptr, holders)
     else:
         (_core.copy_and_wait if wait else _core.copy)(device, to.ptr, origin.ptr, size, stream)
 

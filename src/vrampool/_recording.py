@@ -29,7 +29,6 @@ class Recording:
             self._start(is_child)
         except FileExistsError:  # another process is recording there, as each rank of one job would
             self._start(is_child=True)
-        self._written: Path | None = None
         _open.add(weakref.ref(self, _open.discard))
         # A forked worker of multiprocessing leaves through os._exit, past the end of any with block.
         multiprocessing.util.register_after_fork(self, Recording._finish_with_worker)
@@ -45,11 +44,11 @@ class Recording:
 
     def finish(self) -> Path | None:
         """The file, if there is one."""
+        was_open = weakref.ref(self) in _open  # a worker under `vrampool run` finishes twice
         _open.discard(weakref.ref(self))
         if not self._native.finish():
             return None
-        is_first_call, self._written = self._written != self.path, self.path
-        if is_first_call and self.path.suffix == ".gz" and self.path.is_file():
+        if was_open and self.path.suffix == ".gz" and self.path.is_file():
             self._compress()
         return self.path
 
