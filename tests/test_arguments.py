@@ -114,6 +114,14 @@ def test_a_bad_stream_is_refused(pool, stream):
     assert pool.in_use == 0
 
 
+@pytest.mark.parametrize("answer", [None, 5, (0,)])
+def test_a_malformed_stream_protocol_is_refused(pool, answer):
+    stream = type("Core", (), {"__cuda_stream__": lambda self: answer})()
+    with pytest.raises(vrampool.Error, match=r"must give \(version, handle\)"):
+        pool.allocate(1, stream)
+    assert pool.in_use == 0
+
+
 def test_every_spelling_of_a_stream_is_the_same_stream(pool):
     own = Stream(held=True)
     like_torch = type("Torch", (), {"cuda_stream": own.ptr})()

@@ -175,6 +175,29 @@ def test_an_array_with_a_null_address_is_refused(pool):
         vrampool.copy(bytearray(1), ByteAt(0))
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda fields: fields.pop("shape"), "it has no 'shape'"),
+        (lambda fields: fields.update(data=7), "malformed"),
+        (lambda fields: fields.update(data=(-8, False)), "address can't be negative"),
+        (lambda fields: fields.update(shape=(-1, -1)), "length can't be negative"),
+        (lambda fields: fields.update(shape=(1.0,)), "length must be an integer"),
+        (lambda fields: fields.update(strides=(1, 1)), "its strides are"),
+        (lambda fields: fields.update(typestr="nonsense"), "nonsense"),
+        (lambda fields: fields.update(typestr="|O"), "Python objects"),
+    ],
+)
+def test_a_malformed_array_interface_is_refused(pool, change, cause):
+    with pool.allocate(8) as buffer:
+        buffer.write(b"unmarked")
+        array = ByteAt(buffer.ptr)
+        change(array.__cuda_array_interface__)
+        with pytest.raises(vrampool.Error, match=cause):
+            vrampool.copy(array, b"x")
+        assert buffer.read() == b"unmarked"
+
+
 def test_a_buffer_takes_times_but_no_objects(pool):
     with pool.allocate(8) as buffer:
         buffer.write(numpy.array([3], "datetime64[s]"))

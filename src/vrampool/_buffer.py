@@ -8,6 +8,7 @@ import numpy.typing
 from vrampool import _core
 from vrampool._arguments import Size, to_bytes
 from vrampool._errors import BadType, BadValue
+from vrampool._layout import refuse_objects
 from vrampool._streams import LEGACY, KeptStream, handle_of
 
 PYTHON_OWNER = _core.owner("python")
@@ -40,8 +41,7 @@ class Buffer(_core.Allocation):
     def write(self, data: Any, offset: Size = 0) -> None:
         """Copies any bytes-like object in, after the work queued on the buffer's stream, and waits."""
         if isinstance(data, numpy.ndarray):
-            if data.dtype.hasobject:
-                raise BadType("a GPU can't hold Python objects")
+            refuse_objects(data.dtype)
             if data.dtype.kind in "mM":  # NumPy exports no buffer of times
                 data = data.tobytes()
         try:

@@ -1,14 +1,16 @@
 """Reading any library's array, without importing the library."""
 
 import contextlib
+import operator
 from typing import Any
 
 import numpy
 
+from vrampool._arguments import to_count
 from vrampool._buffer import Buffer
 from vrampool._device_array import DeviceArray
 from vrampool._errors import BadType, BadValue
-from vrampool._layout import Layout
+from vrampool._layout import Layout, refuse_objects
 
 BYTE = numpy.dtype(numpy.uint8)
 
@@ -32,8 +34,7 @@ def layout_of(array: Any) -> Layout:
             array = numpy.asarray(memoryview(array))
         except (TypeError, ValueError):
             raise BadType(f"expected a Buffer or an array, not {type(array).__name__}") from None
-    if array.dtype.hasobject:
-        raise BadType("a GPU can't hold Python objects")
+    refuse_objects(array.dtype)
     return Layout(array.ctypes.data, array.shape, array.dtype, array.strides, not array.flags.writeable)
 
 
@@ -83,13 +84,23 @@ def holder_of(array: Any) -> object:
 
 
 def _interface_layout(interface: dict[str, Any]) -> Layout:
+    try:
+        ptr, read_only = interface["data"]
+        shape = tuple(to_count(length, "a length") for length in interface["shape"])
+        address = to_count(int(ptr or 0), "its address")
+        layout = Layout.packed(address, shape, numpy.dtype(interface["typestr"]))
+        strides = tuple(map(operator.index, interface.get("strides") or layout.strides))
+        if len(strides) != len(shape):
+            raise ValueError(f"its shape is {shape}, but its strides are {strides}")
+    except (KeyError, TypeError, ValueError, SyntaxError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise BadType(f"this array's __cuda_array_interface__ is malformed: {cause}") from None
     if interface.get("mask") is not None:
         raise BadType("masked arrays are not supported")
-    ptr, read_only = interface["data"]
-    layout = Layout.packed(int(ptr or 0), tuple(interface["shape"]), numpy.dtype(interface["typestr"]))
+    refuse_objects(layout.dtype)
     if layout.nbytes and not layout.ptr:
         raise BadValue("this array has elements, but its address is null")
-    return layout._replace(strides=tuple(interface.get("strides") or layout.strides), read_only=read_only)
+    return layout._replace(strides=strides, read_only=read_only)
 
 
 def block_address(array: Any) -> int:

@@ -25,6 +25,11 @@ def to_dtype(dtype: Any) -> numpy.dtype[Any]:
     return result
 
 
+def refuse_objects(dtype: numpy.dtype[Any]) -> None:
+    if dtype.hasobject:
+        raise BadType("a GPU can't hold Python objects")
+
+
 def host_array(memory: Any, shape: tuple[int, ...], dtype: numpy.dtype[Any]) -> numpy.typing.NDArray[Any]:
     """Through frombuffer, which holds the memory's export for as long as any view of the array lives."""
     return numpy.frombuffer(memory, dtype, math.prod(shape)).reshape(shape)

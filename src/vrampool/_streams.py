@@ -3,7 +3,7 @@
 from typing import Any
 
 from vrampool import _core
-from vrampool._arguments import to_count
+from vrampool._arguments import describe, to_count
 from vrampool._errors import BadType, BadValue
 
 LEGACY = 1
@@ -29,7 +29,11 @@ def _number_in(stream: Any) -> object:
     if isinstance(handle := getattr(stream, "ptr", None), int) and _may_be_stream(stream):
         return handle
     if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
-        return (protocol() if callable(protocol) else protocol)[1]
+        answer = protocol() if callable(protocol) else protocol
+        try:
+            return answer[1]
+        except (TypeError, LookupError):
+            raise BadType(f"__cuda_stream__ must give (version, handle), not {describe(answer)}") from None
     if isinstance(handle := getattr(stream, "native_handle", None), int):  # torch.Stream
         return handle
     raise BadType(f"a stream must be a library's stream or an integer handle, not {type(stream).__name__}")
