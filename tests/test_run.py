@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import venv
 
@@ -113,7 +114,8 @@ def test_children_get_the_pool_and_the_limit_however_they_start():
                 multiprocessing.get_context(method).Process(target=work, args=[mib]).start()
             subprocess.run([sys.executable, "-c", "import family; family.work(16)"], check=True)
     """
-    rows = summary(run("--limit", "64MiB", write("family.py", code)))
+    with tempfile.TemporaryDirectory() as short:  # the fork server's socket has a path of at most 107 bytes
+        rows = summary(run("--limit", "64MiB", write("family.py", code), TMPDIR=short))
     assert sorted(row[-1] for row in rows) == sorted(f"python {mib}.00 MiB" for mib in (4, 8, 12, 16))
 
 
