@@ -255,17 +255,21 @@ def test_run_reports_on_workers_that_were_killed(tmp_path):
 
 def test_finding_lines_loses_no_signals_exception():
     code = """
-        import signal, vrampool
+        import signal, time, vrampool
+        handled = []
         def stop(*details):
+            handled.append(True)
             raise TimeoutError
         signal.signal(signal.SIGALRM, stop)
         pool, caught = vrampool.pool(), 0
         with vrampool.record("/dev/null", lines=True):
-            for _ in range(50):
+            for turn in range(50):
                 try:
                     signal.setitimer(signal.ITIMER_REAL, 0.001)
-                    for _ in range(200_000):
-                        pool.allocate(8)
+                    while len(handled) == turn:
+                        for _ in range(5000):
+                            pool.allocate(8)
+                        time.sleep(0)  # Python may notice a signal that another thread took only here
                 except TimeoutError:
                     caught += 1
         print(caught)
