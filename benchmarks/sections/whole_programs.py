@@ -192,11 +192,11 @@ def run(options: Namespace, report: Report) -> None:
         run_count = 1 + options.runs
         for name in contest.names:
             results = contest.measure(name)
-            checksums = checksum_cells(results, run_count, report)
+            differences = worst_checksum_differences(results, run_count)
             table.row(
                 name,
                 *time_cells(results, run_count, report),
-                *checksums,
+                *checksum_cells(differences, report),
                 *(held_cell(results.get(peer), run_count) for peer in entered),
                 memory_cell(results, run_count, report),
             )
@@ -204,7 +204,7 @@ def run(options: Namespace, report: Report) -> None:
                 result["reached_limit"] for result in results.get("native", Series()).runs.values()
             ):
                 say(f"  native reached its limit and emptied its cache in {limited} of {run_count} runs")
-            if checksums[0].endswith("MISSED"):
+            if differences.get("vrampool", 0) > CHECKSUM_TARGET:
                 with report.attempt(f"{name} with deterministic algorithms"):
                     difference = contest.deterministic_difference(name)
                     say(f"  with deterministic algorithms, the checksums differ by {difference:.1e}")
@@ -232,19 +232,23 @@ def time_cells(results: dict[str, Series], run_count: int, report: Report) -> li
     ]
 
 
-def checksum_cells(results: dict[str, Series], run_count: int, report: Report) -> list[str]:
+def worst_checksum_differences(results: dict[str, Series], run_count: int) -> dict[str, float]:
+    """Each peer's from native, or none unless both timed peers finished."""
     if not finished(results, run_count).keys() >= set(TIMED):
-        return ["-"] * 2
-    worst = {
+        return {}
+    return {
         peer: max(checksum_difference(run, results["native"].runs[at]) for at, run in series.runs.items())
         for peer, series in results.items()
         if series.runs and peer != "native"
     }
-    ours = worst.pop("vrampool")
-    return [
-        f"{ours:.1e} {report.verdict(ours <= CHECKSUM_TARGET)}",
-        f"{max(worst.values()):.1e}" if worst else "-",
-    ]
+
+
+def checksum_cells(differences: dict[str, float], report: Report) -> list[str]:
+    if not differences:
+        return ["-"] * 2
+    ours = differences["vrampool"]
+    others = [difference for peer, difference in differences.items() if peer != "vrampool"]
+    return [f"{ours:.1e} {report.verdict(ours <= CHECKSUM_TARGET)}", f"{max(others):.1e}" if others else "-"]
 
 
 def checksum_difference(one: dict[str, Any], other: dict[str, Any]) -> float:

@@ -23,6 +23,18 @@ inline void wait_without_gil(const std::function<void()>& wait) {
   wait();
 }
 
+// For hooks. Python may switch threads in any call, and so end a daemon thread at exit, which would abort in
+// the frames of the library that called the hook.
+template <class... Arguments>
+nb::object call_python(nb::handle function, const char* format, Arguments... arguments) {
+  PyObject* result = nullptr;
+  park_at_exit([&] { result = PyObject_CallFunction(function.ptr(), format, arguments...); });
+  if (!result) nb::raise_python_error();
+  return nb::steal(result);
+}
+
+inline void set_exception(nb::handle exception) { PyErr_SetObject(exception.type().ptr(), exception.ptr()); }
+
 // None names no stream.
 inline StreamRef stream_of(std::optional<Stream> handle, bool lasting = false) {
   if (!handle) return {};

@@ -12,15 +12,6 @@ struct Hook {
   uint64_t started = 0;     // a bit per device
 };
 
-// Python may switch threads in any call, and so end a daemon thread at exit. CuPy's wrapper would abort then.
-template <class... Arguments>
-nb::object call_python(nb::handle function, const char* format, Arguments... arguments) {
-  PyObject* result = nullptr;
-  park_at_exit([&] { result = PyObject_CallFunction(function.ptr(), format, arguments...); });
-  if (!result) nb::raise_python_error();
-  return nb::steal(result);
-}
-
 // CuPy passes on a Python error that is set when a C++ exception reaches it.
 [[noreturn, gnu::cold]] void raise_in_cupy(Hook& hook, size_t size, int device) {
   try {
@@ -30,9 +21,8 @@ nb::object call_python(nb::handle function, const char* format, Arguments... arg
       if (error.status != VRAMPOOL_OUT_OF_MEMORY) {
         set_python_error(error);
       } else {
-        nb::object exception =
-            call_python(hook.make_error, "Kiy", static_cast<unsigned long long>(size), device, error.what());
-        PyErr_SetObject(exception.type().ptr(), exception.ptr());
+        set_exception(
+            call_python(hook.make_error, "Kiy", static_cast<unsigned long long>(size), device, error.what()));
       }
     }
   } catch (nb::python_error& error) {

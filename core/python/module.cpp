@@ -7,14 +7,10 @@
 namespace vrampool::python {
 namespace {
 
-void set_error(PyObject* exception) {
-  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception)), exception);
-}
-
 // At the main thread's next step in Python. False if Python has no room to note it.
 bool raise_soon(nb::handle exception) {
   auto raise = [](void* kept) {
-    set_error(nb::steal(static_cast<PyObject*>(kept)).ptr());
+    set_exception(nb::steal(static_cast<PyObject*>(kept)));
     return -1;
   };
   if (Py_AddPendingCall(raise, exception.ptr()) != 0) return false;
@@ -29,15 +25,14 @@ void relieve_from_python() {
   nb::object relieve, failure;
   try {
     relieve = nb::module_::import_("vrampool._relief").attr("relieve");
-    park_at_exit([&] { failure = nb::steal(PyObject_CallNoArgs(relieve.ptr())); });
-    if (!failure) nb::raise_python_error();
+    failure = call_python(relieve, "");
   } catch (nb::python_error& error) {
     bool runs_signal_handlers = syscall(SYS_gettid) == getpid();
     if (relieve && runs_signal_handlers && raise_soon(error.value())) return;
     failure = nb::borrow(error.value());
   }
   if (failure.is_none()) return;
-  set_error(failure.ptr());
+  set_exception(failure);
   PyErr_WriteUnraisable(relieve.ptr());
 }
 
