@@ -102,7 +102,7 @@ auto Pool::observe_capturing(StreamRef stream, std::shared_ptr<Capture>* found) 
   return {is_steady ? stream.handle : 0, true};
 }
 
-inline bool Pool::is_own_stream(const Range* block, Sighting stream) {
+bool Pool::is_own_stream(const Range* block, Sighting stream) {
   const Lane& own = *block->lane;
   if (stream.is_capturing || own.held) [[unlikely]]
     return stream.is_capturing && own.held && own.stream == stream.key;

@@ -39,8 +39,9 @@ namespace vrampool::core {
     std::lock_guard lock(lock_);
     Range* block = blocks_.find(start);
     if (!block || block->state != Range::State::live) return false;
+    bool is_on_current_lane = key == current_key_ && block->lane == current_lane_;
     if (!block->shared && block->lane->stream && watchers_.empty() &&
-        (is_own || (key == current_key_ && block->lane == current_lane_))) [[likely]] {
+        (is_own || is_on_current_lane || is_own_stream(block, {key}))) [[likely]] {
       ledger_.remove(block->owner, block->size);
       retire_recent();
       block->state = Range::State::just_freed;

@@ -16,18 +16,22 @@ class SpinLock {
   void unlock() { held_.store(false, std::memory_order_release); }
 
  private:
-  // The holder may be mapping pages for milliseconds, so a waiter soon sleeps.
+  bool try_lock() {
+    return !held_.load(std::memory_order_relaxed) && !held_.exchange(true, std::memory_order_acquire);
+  }
+
   [[gnu::noinline]] void contend() {
-    constexpr int kYields = 16;
-    for (int tries = 0;
-         held_.load(std::memory_order_relaxed) || held_.exchange(true, std::memory_order_acquire);) {
-      if (tries < kYields) {
-        ++tries;
-        std::this_thread::yield();
-      } else {
-        std::this_thread::sleep_for(std::chrono::microseconds(20));
-      }
+    using Clock = std::chrono::steady_clock;
+    constexpr std::chrono::microseconds kFirstGap(1), kLook(2), kSleep(20);
+    // Moving the pool's state to another core costs more than a section, so the holder gets a run of them.
+    for (auto gap = kFirstGap; gap < kSleep; gap *= 2) {
+      for (auto until = Clock::now() + gap; Clock::now() < until;) std::this_thread::yield();
+      if (try_lock()) return;
     }
+    // The holder is mapping pages for milliseconds, or lets go so briefly that single looks would miss it.
+    for (;; std::this_thread::sleep_for(kSleep))
+      for (auto until = Clock::now() + kLook; Clock::now() < until;)
+        if (try_lock()) return;
   }
 
   std::atomic<bool> held_ = false;
