@@ -181,10 +181,13 @@ def test_an_array_with_a_null_address_is_refused(pool):
         (lambda fields: fields.pop("shape"), "it has no 'shape'"),
         (lambda fields: fields.update(data=7), "malformed"),
         (lambda fields: fields.update(data=(-8, False)), "address can't be negative"),
+        (lambda fields: fields.update(data=(1.5, False)), "address must be an integer"),
+        (lambda fields: fields.update(data=("12", False)), "address must be an integer"),
         (lambda fields: fields.update(shape=(-1, -1)), "length can't be negative"),
         (lambda fields: fields.update(shape=(1.0,)), "length must be an integer"),
         (lambda fields: fields.update(strides=(1, 1)), "its strides are"),
         (lambda fields: fields.update(typestr="nonsense"), "nonsense"),
+        (lambda fields: fields.update(typestr=None), "'None' not understood"),
         (lambda fields: fields.update(typestr="|O"), "Python objects"),
     ],
 )

@@ -87,8 +87,8 @@ def _interface_layout(interface: dict[str, Any]) -> Layout:
     try:
         ptr, read_only = interface["data"]
         shape = tuple(to_count(length, "a length") for length in interface["shape"])
-        address = to_count(int(ptr or 0), "its address")
-        layout = Layout.packed(address, shape, numpy.dtype(interface["typestr"]))
+        address = to_count(ptr or 0, "its address")
+        layout = Layout.packed(address, shape, numpy.dtype(str(interface["typestr"])))
         strides = tuple(map(operator.index, interface.get("strides") or layout.strides))
         if len(strides) != len(shape):
             raise ValueError(f"its shape is {shape}, but its strides are {strides}")
