@@ -50,7 +50,7 @@ sanitize: $(VENV)/build-tools.stamp
 	  rm -rf build/sanitize; mkdir build/sanitize; cd build/sanitize; \
 	  compile="$(CXX) -std=c++20 -O1 -g1 -fsanitize=$$checks -fno-sanitize-recover=all -I../../core"; \
 	  compile="$$compile -I../../src/vrampool/include -isystem $$headers"; \
-	  ls ../../core/*.cpp ../../core/driver/*.cpp | xargs -n1 -P"$$(nproc)" $$compile -c; \
+	  find ../../core -name '*.cpp' | xargs -n1 -P"$$(nproc)" $$compile -c; \
 	  $$compile ../../tests/cpp/races.cpp *.o -ldl -pthread -o races; \
 	  $$fixed_layout ./races; \
 	  if [ $$checks != thread ]; then \
@@ -80,7 +80,7 @@ build/python.id: always
 
 build/sources.id: always
 	@mkdir -p build
-	@{ echo "$$SKBUILD_CMAKE_DEFINE"; find pyproject.toml CMakeLists.txt core src -type f ! -name '*.pyc' \
+	@{ echo "$$SKBUILD_CMAKE_DEFINE"; find pyproject.toml CMakeLists.txt core bindings src -type f ! -name '*.pyc' \
 	  -exec cksum {} + | sort; } > $@.new
 	@$(replace_if_changed)
 

@@ -12,7 +12,7 @@ COMPILER = os.environ.get("CXX", "c++")
 NOT_IN_A_POOL = {"c_api", "process", "environment", "recorder", "cuda_driver", "host_pages"}
 SOURCES = [
     source
-    for source in [TESTS / "cpp/model/main.cpp", *CORE.glob("*.cpp"), *CORE.glob("driver/*.cpp")]
+    for source in [TESTS / "cpp/model/main.cpp", *CORE.rglob("*.cpp")]
     if source.stem not in NOT_IN_A_POOL
 ]
 SEEDS = 40
@@ -70,7 +70,7 @@ def test_any_call_may_fail_once_or_for_good(objects, tmp_path, fault):
 @pytest.mark.parametrize("check", SAFETY_CHECKS)
 def test_the_model_notices_a_missing_check(objects, tmp_path, check):
     name, original, stand_in, complaint = SAFETY_CHECKS[check]
-    text = (CORE / name).read_text()
+    text = next(CORE.rglob(name)).read_text()
     assert text.count(original) == 1
     (tmp_path / name).write_text(text.replace(original, stand_in))
     model = linked(objects | {name: compiled(tmp_path / name, tmp_path)}, tmp_path)

@@ -3,8 +3,8 @@
 
 #include <sys/mman.h>
 
-#include "driver.hpp"
-#include "sizes.hpp"
+#include "base/sizes.hpp"
+#include "driver/driver.hpp"
 
 namespace vrampool::core {
 

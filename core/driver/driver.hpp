@@ -9,7 +9,7 @@
 #include <span>
 #include <utility>
 
-#include "error.hpp"
+#include "base/error.hpp"
 
 namespace vrampool::core {
 

@@ -1,4 +1,4 @@
-"""The extension module, built from core/python. A stream of None names no stream."""
+"""The extension module, built from bindings/. A stream of None names no stream."""
 
 import enum
 from collections.abc import Callable, Sequence

@@ -5,9 +5,9 @@
 #include <cstdlib>
 #include <random>
 
-#include "driver/simulated_driver.hpp"
-#include "process.hpp"
-#include "recorder.hpp"
+#include "driver/simulated/simulated_driver.hpp"
+#include "observe/recorder.hpp"
+#include "process/process.hpp"
 
 namespace {
 

@@ -18,6 +18,7 @@ import torch
 from vrampool._errors import Error
 
 _HERE = Path(__file__).parent
+_INCLUDE = _HERE.parent / "include"
 _TORCH = Path(torch.__file__).parent
 # Virtual functions that only some versions have.
 _OPTIONAL_METHODS = (
@@ -31,7 +32,7 @@ _OPTIONAL_METHODS = (
 
 def load() -> ctypes.CDLL:
     identity = hashlib.sha256(f"{torch.__version__} {torch.version.git_version} {_TORCH}".encode())
-    for source in sorted(_HERE.glob("torch_*pp")):
+    for source in [*sorted(_HERE.glob("torch_*pp")), _INCLUDE / "vrampool/detail/torch_hooks.hpp"]:
         identity.update(source.read_bytes())
     name = f"torch-{identity.hexdigest()[:20]}.so"
     try:
@@ -69,6 +70,7 @@ def _compile(*options: str) -> None:
         "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE",
         *(f"-DHAS_{method}" for method in _OPTIONAL_METHODS if method in text),
         *(f"-isystem{folder}" for folder in [_TORCH / "include", *_find_cuda_headers()]),
+        f"-I{_INCLUDE}",
         str(_HERE / "torch_allocator.cpp"),
         *options,
     ]

@@ -4,7 +4,7 @@
 #include <c10/core/Allocator.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include "torch_hooks.hpp"
+#include "vrampool/detail/torch_hooks.hpp"
 
 namespace vrampool {
 

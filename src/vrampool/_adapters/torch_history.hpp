@@ -10,7 +10,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "torch_hooks.hpp"
+#include "vrampool/detail/torch_hooks.hpp"
 
 namespace vrampool {
 

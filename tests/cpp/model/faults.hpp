@@ -3,7 +3,7 @@
 
 #include <new>
 
-#include "driver/simulated_driver.hpp"
+#include "driver/simulated/simulated_driver.hpp"
 
 namespace model {
 

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <random>
 
-#include "driver/simulated_driver.hpp"
+#include "driver/simulated/simulated_driver.hpp"
 #include "faults.hpp"
-#include "pool.hpp"
+#include "pool/pool.hpp"
 
 namespace model {
 

@@ -1,0 +1,69 @@
+// What the files of the extension module share.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "gil.hpp"
+#include "process/process.hpp"
+
+namespace vrampool::python {
+
+namespace nb = nanobind;
+using namespace core;
+using namespace nb::literals;
+
+using WithoutGil = nb::call_guard<GilReleased>;
+
+inline void wait_without_gil(const std::function<void()>& wait) {
+  GilReleased released;
+  wait();
+}
+
+// For hooks. Python may switch threads in any call, and so end a daemon thread at exit, which would abort in
+// the frames of the library that called the hook.
+template <class... Arguments>
+nb::object call_python(nb::handle function, const char* format, Arguments... arguments) {
+  PyObject* result = nullptr;
+  park_at_exit([&] { result = PyObject_CallFunction(function.ptr(), format, arguments...); });
+  if (!result) nb::raise_python_error();
+  return nb::steal(result);
+}
+
+inline void set_exception(nb::handle exception) { PyErr_SetObject(exception.type().ptr(), exception.ptr()); }
+
+// None names no stream.
+inline StreamRef stream_of(std::optional<Stream> handle, bool lasting = false) {
+  if (!handle) return {};
+  return {*handle, lasting ? StreamRef::Life::lasting : StreamRef::Life::passing};
+}
+
+// Names a pool rather than points to it, because a forked child must not reach its parent's.
+struct PoolName {
+  Kind kind;
+  int device;
+  Pool* operator->() const { return &process.pool(kind, device); }
+};
+
+std::string find_place(bool may_take_gil);
+void set_python_error(const Error& error);
+
+void bind_pool(nb::module_& module);
+void bind_usage(nb::module_& module);
+void bind_allocation(nb::module_& module);
+void bind_streams(nb::module_& module);
+void bind_host_memory(nb::module_& module);
+void bind_access_order(nb::module_& module);
+void bind_fallback(nb::module_& module);
+void bind_sharing(nb::module_& module);
+void bind_watchers(nb::module_& module);
+void bind_dlpack(nb::module_& module);
+void bind_cupy_hook(nb::module_& module);
+void bind_torch_hooks(nb::module_& module);
+void bind_driver_memory(nb::module_& module);
+void bind_simulator(nb::module_& module);
+
+}  // namespace vrampool::python

@@ -1,0 +1,46 @@
+// vrampool._core.simulator: the simulated device's controls, for tests.
+#include "bindings.hpp"
+#include "driver/simulated/simulated_driver.hpp"
+
+namespace vrampool::python {
+namespace {
+
+SimulatedDriver& device() {
+  if (!process.is_simulated()) refuse("this needs VRAMPOOL_BACKEND=simulated");
+  return static_cast<SimulatedDriver&>(process.driver());
+}
+
+template <class Result, class... Arguments>
+auto control(Result (SimulatedDriver::*method)(Arguments...)) {
+  return [method](Arguments... arguments) { return (device().*method)(arguments...); };
+}
+
+}  // namespace
+
+void bind_simulator(nb::module_& module) {
+  using Report = SimulatedDriver::Report;
+  nb::module_ simulator = module.def_submodule("simulator");
+  nb::class_<Report>(simulator, "Report")
+      .def_ro("violations", &Report::violations)
+      .def_ro("host_waits", &Report::host_waits)
+      .def_ro("stream_waits", &Report::stream_waits)
+      .def_ro("failures", &Report::failures)
+      .def_ro("hints", &Report::hints)
+      .def_ro("mapped_bytes", &Report::mapped_bytes)
+      .def_ro("address_bytes", &Report::address_bytes);
+  simulator.def("report", control(&SimulatedDriver::report))
+      .def("set_current_device", control(&SimulatedDriver::set_current_device))
+      .def("set_separate_device_addresses", control(&SimulatedDriver::set_separate_device_addresses))
+      .def("set_concurrent_managed_access", control(&SimulatedDriver::set_concurrent_managed_access))
+      .def("destroy_stream", control(&SimulatedDriver::destroy_stream))
+      .def("hold", control(&SimulatedDriver::hold))
+      .def("finish_all", control(&SimulatedDriver::finish_all))
+      .def("fill", control(&SimulatedDriver::fill))
+      .def("fail_calls", control(&SimulatedDriver::fail_calls))
+      .def("begin_capture", control(&SimulatedDriver::begin_capture))
+      .def("end_capture", control(&SimulatedDriver::end_capture))
+      .def("launch_graph", control(&SimulatedDriver::launch_graph))
+      .def("destroy_graph", control(&SimulatedDriver::destroy_graph));
+}
+
+}  // namespace vrampool::python

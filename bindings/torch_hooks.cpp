@@ -1,0 +1,140 @@
+// The pools' side of PyTorch's allocator. PyTorch calls it with or without the GIL.
+#include "vrampool/detail/torch_hooks.hpp"
+
+#include "bindings.hpp"
+
+namespace vrampool::python {
+namespace {
+
+Address address_of(void* pointer) { return reinterpret_cast<Address>(pointer); }
+StreamRef ref_of(TorchStream stream) { return stream_of(address_of(stream.handle), stream.lasting); }
+TorchBlock for_torch(const Pool& pool, Block block) {
+  return {reinterpret_cast<void*>(block.start), block.size,
+          pool.setting().kind == Kind::pinned ? kPinnedPool : pool.setting().device};
+}
+Match match_for(bool may_be_inside) { return may_be_inside ? Match::inside : Match::start; }
+
+class Hooks final : public TorchHooks {
+ public:
+  void* allocate(size_t size, int device, TorchStream stream) override {
+    return allocate_from(process.pool(Kind::device, device), size, stream);
+  }
+
+  void* allocate_pinned(size_t size, TorchStream stream) override {
+    return allocate_from(process.pool(Kind::pinned, 0), size, stream);
+  }
+
+  const char* shortage() override { return shortage_.c_str(); }
+
+  bool free(void* block) noexcept override {
+    try {
+      return process.free(address_of(block));
+    } catch (const std::exception&) {
+      // The driver has failed. If the block is ours it stays taken, which is safe.
+      return process.find(address_of(block), Match::start).has_value();
+    }
+  }
+
+  bool record_stream(void* address, bool may_be_inside, TorchStream stream) override {
+    return process.record_stream(address_of(address), ref_of(stream), match_for(may_be_inside));
+  }
+
+  TorchBlock block_at(void* address, bool may_be_inside) override {
+    auto found = process.find(address_of(address), match_for(may_be_inside));
+    return found ? for_torch(*found->pool, found->block) : TorchBlock{};
+  }
+
+  void for_each_block(void (*visit)(void*, TorchBlock), void* context) override {
+    for_each_device_pool([&](Pool& pool) {
+      for (Block block : pool.blocks_of(owner_)) visit(context, for_torch(pool, block));
+    });
+  }
+
+  TorchUsage usage(int device) override {
+    Pool* pool = existing_pool(device);
+    if (!pool) return {};
+    Usage usage = pool->with_ledger([&](Ledger& ledger) { return ledger.usage(owner_); });
+    return {{usage.bytes, usage.peak_bytes, usage.bytes_ever},
+            {usage.blocks, usage.peak_blocks, usage.blocks_ever},
+            {usage.reach, usage.peak_reach, usage.reach}};
+  }
+
+  void reset_peaks(int device) override {
+    if (Pool* pool = existing_pool(device))
+      pool->with_ledger([&](Ledger& ledger) { ledger.reset_peaks(owner_); });
+  }
+
+  void limit_to_fraction(int device, double fraction) override {
+    Pool& pool = process.pool(Kind::device, device);
+    auto capacity = static_cast<double>(pool.setting().capacity);
+    size_t limit = fraction < 1 ? static_cast<size_t>(fraction * capacity) : kNoLimit;
+    pool.with_ledger([&](Ledger& ledger) { ledger.by_owner[owner_].limit = limit; });
+  }
+
+  size_t headroom(int device) override {
+    Pool& pool = process.pool(Kind::device, device);
+    DeviceScope scope(process.driver(), device);
+    size_t free = process.driver().memory().free, limit = pool.limit();
+    return pool.with_ledger([&](Ledger& ledger) {
+      const Usage& own = ledger.by_owner[owner_];
+      return std::min(std::min(limit, ledger.reserved + free) - ledger.in_use,
+                      own.limit - std::min(own.limit, own.bytes));
+    });
+  }
+
+  void trim() override {
+    for_each_device_pool([](Pool& pool) { pool.trim(Pool::Trim::to_floor); });
+  }
+
+  void trim_pinned() override {
+    if (Pool* pool = existing_pool(kPinnedPool)) pool->trim(Pool::Trim::to_floor);
+  }
+
+  void add_relief(void (*relieve)()) override { process.add_relief(relieve); }
+  void open_to(int device, int reader) override { process.pool(Kind::device, device).open_to(reader); }
+  bool capture_is_open() override { return process.capture_is_open(); }
+  void announce_capture(TorchStream stream, int device) override {
+    process.announce_capture(ref_of(stream), device);
+  }
+  void notice_capture(TorchStream stream, int device) override {
+    process.captures().notice(ref_of(stream), device);
+  }
+  void withdraw_capture(void* stream) override { process.captures().withdraw(address_of(stream)); }
+
+ private:
+  static Pool* existing_pool(int device) {
+    return device == kPinnedPool ? process.existing_pool(Kind::pinned, 0)
+                                 : process.existing_pool(Kind::device, device);
+  }
+
+  void* allocate_from(Pool& pool, size_t size, TorchStream stream) {
+    try {
+      return reinterpret_cast<void*>(pool.allocate({size, ref_of(stream), owner_, nullptr, true}));
+    } catch (const Error& error) {
+      if (error.status != VRAMPOOL_OUT_OF_MEMORY) throw;
+      shortage_ = error.what();
+      return nullptr;
+    }
+  }
+
+  template <class Visit>
+  static void for_each_device_pool(Visit visit) {
+    process.for_each_pool([&](Pool& pool) {
+      if (pool.setting().kind == Kind::device) visit(pool);
+    });
+  }
+
+  static inline thread_local std::string shortage_;
+  const Owner owner_ = process.owners.named("torch");
+};
+
+}  // namespace
+
+void bind_torch_hooks(nb::module_& module) {
+  module.def("torch_hooks", [] {
+    static TorchHooks* hooks = new Hooks;
+    return reinterpret_cast<intptr_t>(hooks);
+  });
+}
+
+}  // namespace vrampool::python

@@ -1,0 +1,88 @@
+#include "base/environment.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <fstream>
+
+#include "base/sizes.hpp"
+#include "driver/simulated/simulated_driver.hpp"
+
+namespace vrampool::core::environment {
+namespace {
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+bool is_second_choice(const char* name, const std::string& usual, const std::string& other) {
+  std::string value = variable(name);
+  if (!value.empty() && value != usual && value != other)
+    refuse(std::string(name) + " must be " + usual + " or " + other + ", not " + in_quotes(value));
+  return value == other;
+}
+
+size_t size_variable(const char* name, size_t otherwise, std::optional<size_t> whole = {}) {
+  std::string value = variable(name);
+  try {
+    return value.empty() ? otherwise : parse_size(value, whole);
+  } catch (const Error& error) {
+    refuse(std::string(name) + ": " + error.what());
+  }
+}
+
+// The least limit on this cgroup and those above it.
+size_t cgroup_limit(const std::string& mount, std::string path, const char* file) {
+  size_t least = SIZE_MAX;
+  for (;; path.resize(path.rfind('/'))) {
+    if (size_t limit = 0; std::ifstream(mount + path + file) >> limit) least = std::min(least, limit);
+    if (path.find('/') == path.npos) return least;
+  }
+}
+
+}  // namespace
+
+bool wants_simulated_device() { return is_second_choice("VRAMPOOL_BACKEND", "cuda", "simulated"); }
+bool wants_slabs() { return is_second_choice("VRAMPOOL_MAPPING", "pages", "slabs"); }
+
+bool wants_guards() { return is_second_choice("VRAMPOOL_DEBUG", "0", "1"); }
+
+size_t device_limit(size_t device_memory) {
+  return size_variable("VRAMPOOL_LIMIT", VRAMPOOL_NO_LIMIT, device_memory);
+}
+
+int simulated_devices() {
+  std::string value = variable("VRAMPOOL_SIMULATED_DEVICES");
+  if (value.empty()) return 1;
+  int count = 0;
+  const char* end = value.data() + value.size();
+  if (std::from_chars(value.data(), end, count).ptr != end || count < 1 ||
+      count > SimulatedDriver::kMostDevices)
+    refuse("VRAMPOOL_SIMULATED_DEVICES must be a number from 1 to 64, not " + in_quotes(value));
+  return count;
+}
+
+size_t simulated_memory() {
+  size_t bytes = size_variable("VRAMPOOL_SIMULATED_MEMORY", 80 * 1024 * kMiB);
+  if (bytes < 4 * kMiB || bytes > 4 * kMiB * kMiB)
+    refuse("VRAMPOOL_SIMULATED_MEMORY must be from 4MiB to 4TiB");
+  return bytes;
+}
+
+size_t host_memory() {
+  size_t bytes = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    if (line.starts_with("0::"))
+      bytes = std::min(bytes, cgroup_limit("/sys/fs/cgroup", line.substr(3), "/memory.max"));
+    else if (size_t at = line.find(":memory:"); at != line.npos)
+      bytes = std::min(bytes,
+                       cgroup_limit("/sys/fs/cgroup/memory", line.substr(at + 8), "/memory.limit_in_bytes"));
+  }
+  return bytes;
+}
+
+}  // namespace vrampool::core::environment

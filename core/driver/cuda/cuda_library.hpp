@@ -1,0 +1,129 @@
+// libcuda, opened at run time so that vrampool installs and imports on a machine without it.
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+#include <dlfcn.h>
+
+#include <string>
+
+#include "base/error.hpp"
+
+namespace vrampool::core {
+
+// Each function is asked for by name and CUDA version, so its signature does not depend on the header's.
+class CudaLibrary {
+  static constexpr int kOldestDriver = 12050;  // the first with cuCtxRecordEvent
+
+  [[noreturn]] static void unavailable(const std::string& cause) {
+    throw Error(VRAMPOOL_DRIVER_ERROR,
+                "no usable GPU: " + cause + ". Set VRAMPOOL_BACKEND=simulated to run without one");
+  }
+
+  static PFN_cuGetProcAddress_v12000 open() {
+    void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library) unavailable(std::string("the CUDA driver could not be loaded (") + dlerror() + ")");
+    int version = 0;
+    auto get_version = reinterpret_cast<PFN_cuDriverGetVersion_v2020>(dlsym(library, "cuDriverGetVersion"));
+    if (!get_version || get_version(&version) != CUDA_SUCCESS) unavailable("libcuda.so.1 gives no version");
+    if (version < kOldestDriver)
+      unavailable("the driver supports CUDA " + std::to_string(version / 1000) + "." +
+                  std::to_string(version % 1000 / 10) + ", and vrampool needs 12.5 or later");
+    return reinterpret_cast<PFN_cuGetProcAddress_v12000>(dlsym(library, "cuGetProcAddress_v2"));
+  }
+
+  void* find(const char* name, int version) const {
+    void* function = nullptr;
+    if (lookup_(name, &function, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr) || !function)
+      unavailable(std::string("the CUDA driver lacks ") + name);
+    return function;
+  }
+
+  PFN_cuGetProcAddress_v12000 lookup_ = open();
+
+ public:
+  static void check_presence() { open(); }
+
+  CudaLibrary() {
+    if (CUresult result = Init(0)) unavailable("cuInit failed with " + describe(result));
+  }
+
+  std::string describe(CUresult result) const {
+    const char *name = "an unknown error", *meaning = "no description";
+    if (GetErrorName(result, &name) || GetErrorString(result, &meaning))
+      return "error " + std::to_string(result);
+    return std::string(name) + " (" + meaning + ")";
+  }
+
+#define VRAMPOOL_CUDA(name, version)     \
+  const PFN_cu##name##_v##version name = \
+      reinterpret_cast<PFN_cu##name##_v##version>(find("cu" #name, version))
+
+  VRAMPOOL_CUDA(Init, 2000);
+  VRAMPOOL_CUDA(GetErrorName, 6000);
+  VRAMPOOL_CUDA(GetErrorString, 6000);
+  VRAMPOOL_CUDA(DeviceGetCount, 2000);
+  VRAMPOOL_CUDA(DeviceGetAttribute, 2000);
+  VRAMPOOL_CUDA(DeviceCanAccessPeer, 4000);
+  VRAMPOOL_CUDA(DeviceTotalMem, 3020);
+  VRAMPOOL_CUDA(DevicePrimaryCtxRetain, 7000);
+  VRAMPOOL_CUDA(DevicePrimaryCtxGetState, 7000);
+  VRAMPOOL_CUDA(CtxGetCurrent, 4000);
+  VRAMPOOL_CUDA(CtxSetCurrent, 4000);
+  VRAMPOOL_CUDA(CtxGetDevice, 2000);
+  VRAMPOOL_CUDA(CtxPushCurrent, 4000);
+  VRAMPOOL_CUDA(CtxPopCurrent, 4000);
+  VRAMPOOL_CUDA(CtxRecordEvent, 12050);
+  VRAMPOOL_CUDA(ThreadExchangeStreamCaptureMode, 10010);
+  VRAMPOOL_CUDA(MemGetInfo, 3020);
+  VRAMPOOL_CUDA(MemGetAllocationGranularity, 10020);
+  VRAMPOOL_CUDA(MemAddressReserve, 10020);
+  VRAMPOOL_CUDA(MemAddressFree, 10020);
+  VRAMPOOL_CUDA(MemCreate, 10020);
+  VRAMPOOL_CUDA(MemRelease, 10020);
+  VRAMPOOL_CUDA(MemMap, 10020);
+  VRAMPOOL_CUDA(MemSetAccess, 10020);
+  VRAMPOOL_CUDA(MemUnmap, 10020);
+  VRAMPOOL_CUDA(MemRetainAllocationHandle, 11000);
+  VRAMPOOL_CUDA(MemExportToShareableHandle, 10020);
+  VRAMPOOL_CUDA(MemImportFromShareableHandle, 10020);
+  VRAMPOOL_CUDA(IpcGetMemHandle, 4010);
+  VRAMPOOL_CUDA(IpcOpenMemHandle, 11000);
+  VRAMPOOL_CUDA(IpcCloseMemHandle, 4010);
+  VRAMPOOL_CUDA(MemAlloc, 3020);
+  VRAMPOOL_CUDA(MemFree, 3020);
+  VRAMPOOL_CUDA(MemAllocManaged, 6000);
+  VRAMPOOL_CUDA(MemHostAlloc, 2020);
+  VRAMPOOL_CUDA(MemFreeHost, 2000);
+  VRAMPOOL_CUDA(MemHostRegister, 6050);
+  VRAMPOOL_CUDA(MemHostUnregister, 4000);
+  VRAMPOOL_CUDA(MemPrefetchAsync, 12020);
+  VRAMPOOL_CUDA(MemAdvise, 12020);
+  VRAMPOOL_CUDA(PointerGetAttributes, 7000);
+  VRAMPOOL_CUDA(DeviceGetDefaultMemPool, 11020);
+  VRAMPOOL_CUDA(MemPoolGetAttribute, 11020);
+  VRAMPOOL_CUDA(MemPoolTrimTo, 11020);
+  VRAMPOOL_CUDA(CtxSynchronize, 2000);
+  VRAMPOOL_CUDA(MemcpyAsync, 4000);
+  VRAMPOOL_CUDA(MemsetD8Async, 3020);
+  VRAMPOOL_CUDA(StreamCreate, 2000);
+  VRAMPOOL_CUDA(StreamDestroy, 4000);
+  VRAMPOOL_CUDA(StreamSynchronize, 2000);
+  VRAMPOOL_CUDA(StreamGetCtx, 9020);
+  VRAMPOOL_CUDA(StreamGetId, 12000);
+  VRAMPOOL_CUDA(StreamIsCapturing, 10000);
+  VRAMPOOL_CUDA(StreamGetCaptureInfo, 12030);
+  VRAMPOOL_CUDA(StreamWaitEvent, 3020);
+  VRAMPOOL_CUDA(EventCreate, 2000);
+  VRAMPOOL_CUDA(EventRecord, 2000);
+  VRAMPOOL_CUDA(EventQuery, 2000);
+  VRAMPOOL_CUDA(EventSynchronize, 2000);
+  VRAMPOOL_CUDA(EventDestroy, 4000);
+  VRAMPOOL_CUDA(UserObjectCreate, 11030);
+  VRAMPOOL_CUDA(UserObjectRelease, 11030);
+  VRAMPOOL_CUDA(GraphRetainUserObject, 11030);
+
+#undef VRAMPOOL_CUDA
+};
+
+}  // namespace vrampool::core

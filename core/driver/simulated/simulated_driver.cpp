@@ -1,0 +1,317 @@
+#include "driver/simulated/simulated_driver.hpp"
+
+#include <cstring>
+#include <utility>
+
+namespace vrampool::core {
+namespace {
+
+thread_local int current = 0;
+thread_local int open_scopes = 0;
+
+}  // namespace
+
+auto SimulatedDriver::fallible_call() -> Lock {
+  if (open_scopes == 0) throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated device was called with no context");
+  Lock lock(mutex_);
+  if (failures_are_paused_) return lock;
+  if (calls_until_failure_ > 0) {
+    --calls_until_failure_;
+  } else if (failures_left_ > 0) {
+    --failures_left_;
+    ++failures_;
+    throw Error(failure_, "the simulated device was told to fail this call");
+  }
+  return lock;
+}
+
+int SimulatedDriver::current_device() { return current; }
+
+bool SimulatedDriver::has_context(int device) {
+  Lock lock(mutex_);
+  return contexts_ >> device & 1;
+}
+
+size_t SimulatedDriver::total_memory(int device) {
+  Lock lock(mutex_);
+  return memory_.memory(device).total;
+}
+
+uint64_t SimulatedDriver::stream_id(Stream stream) {
+  Lock lock(mutex_);
+  return streams_.id(stream, current);
+}
+
+bool SimulatedDriver::is_capturing(Stream stream) {
+  Lock lock(mutex_);
+  return streams_.is_capturing(stream, current);
+}
+
+int SimulatedDriver::enter(int device) {
+  Lock lock(mutex_);
+  contexts_ |= uint64_t{1} << device;
+  ++open_scopes;
+  return std::exchange(current, device);
+}
+
+void SimulatedDriver::leave(int token) noexcept {
+  --open_scopes;
+  current = token;
+}
+
+DeviceMemory SimulatedDriver::memory() {
+  Lock lock(mutex_);
+  return memory_.memory(current);
+}
+
+Address SimulatedDriver::reserve_addresses(size_t size, size_t alignment) {
+  Lock lock = fallible_call();
+  return memory_.reserve_addresses(size, alignment);
+}
+
+void SimulatedDriver::free_addresses(Address start, size_t size) {
+  Lock lock = fallible_call();
+  memory_.free_addresses(start, size);
+}
+
+PageHandle SimulatedDriver::create_page(int device, size_t size) {
+  Lock lock = fallible_call();
+  return memory_.create_page(device, size);
+}
+
+void SimulatedDriver::release_page(PageHandle page) {
+  Lock lock = fallible_call();
+  memory_.release_page(page);
+}
+
+void SimulatedDriver::map(Address start, size_t size, PageHandle page) {
+  Lock lock = fallible_call();
+  memory_.map(start, size, page);
+}
+
+void SimulatedDriver::open(Address start, size_t size, std::span<const int> devices) {
+  Lock lock = fallible_call();
+  memory_.open(start, size, devices);
+}
+
+void SimulatedDriver::unmap(Address start, size_t size) {
+  Lock lock = fallible_call();
+  streams_.forbid(start, size);
+  memory_.unmap(start, size);
+}
+
+int SimulatedDriver::export_page(Address start) {
+  Lock lock = fallible_call();
+  return memory_.export_page(start);
+}
+
+PageHandle SimulatedDriver::import_page(int descriptor, size_t size) {
+  Lock lock = fallible_call();
+  return memory_.import_page(descriptor, size);
+}
+
+Address SimulatedDriver::allocate_slab(Kind kind, size_t size) {
+  Lock lock = fallible_call();
+  return memory_.allocate_slab(kind, current, size, kind == Kind::pinned && separate_device_addresses_);
+}
+
+void SimulatedDriver::free_slab(Kind, Address start, size_t size) {
+  Lock lock = fallible_call();
+  if (Event event = streams_.record_device_event(current)) {
+    streams_.wait_on_host(event);
+    streams_.destroy_event(event);
+  }
+  streams_.forbid(start, size);
+  memory_.free_slab(start, size);
+}
+
+Placement SimulatedDriver::locate(Address address) {
+  Lock lock(mutex_);
+  return memory_.placement(address);
+}
+
+void SimulatedDriver::lock_pages(Address start, size_t size) {
+  Lock lock = fallible_call();
+  memory_.lock_pages(start, size);
+}
+
+void SimulatedDriver::unlock_pages(Address start) {
+  Lock lock = fallible_call();
+  memory_.unlock_pages(start);
+}
+
+void SimulatedDriver::take_hint(Address start, size_t size) {
+  Lock lock = fallible_call();
+  if (!concurrent_managed_access_ || size == 0 || memory_.placement(start).kind != Kind::managed)
+    throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated device refused a hint");
+  ++hints_;
+}
+
+void SimulatedDriver::prefetch(Address start, size_t size, int, Stream) { take_hint(start, size); }
+void SimulatedDriver::advise(Address start, size_t size, Advice, int) { take_hint(start, size); }
+
+void SimulatedDriver::after_fork(bool in_child) {
+  if (in_child) memory_.detach_from_file();
+  mutex_.unlock();
+}
+
+Stream SimulatedDriver::create_stream() {
+  Lock lock = fallible_call();
+  return streams_.create(current);
+}
+
+void SimulatedDriver::destroy_stream(Stream stream) {
+  Lock lock(mutex_);
+  streams_.destroy(stream);
+}
+
+void SimulatedDriver::queue(Stream stream, SimulatedStreams::Work work) {
+  int device = streams_.device_of(stream, current);
+  for (auto& access : work.accesses) access.extents = memory_.locate(access.start, access.size, device);
+  streams_.queue(stream, current, std::move(work));
+}
+
+// Like the real driver, it is done with pageable memory when it returns.
+void SimulatedDriver::copy(Address to, Address from, size_t size, Stream stream) {
+  Lock lock = fallible_call();
+  auto* destination = reinterpret_cast<char*>(to);
+  const auto* source = reinterpret_cast<const char*>(from);
+  if (!memory_.placement(from).kind) {
+    auto staged = std::make_shared<std::vector<char>>(source, source + size);
+    queue(stream, {[=] { std::memcpy(destination, staged->data(), size); }, {{to, size, true, {}}}});
+  } else {
+    queue(stream, {[=] { std::memmove(destination, source, size); },
+                   {{to, size, true, {}}, {from, size, false, {}}}});
+  }
+  if (!memory_.placement(to).kind) wait_for(stream);
+}
+
+void SimulatedDriver::synchronize(Stream stream) {
+  Lock lock(mutex_);
+  wait_for(stream);
+}
+
+void SimulatedDriver::wait_for(Stream stream) {
+  Event event = streams_.record_event(stream, current);
+  streams_.wait_on_host(event);
+  streams_.destroy_event(event);
+}
+
+// Stands for a kernel.
+void SimulatedDriver::fill(Address start, size_t size, uint8_t value, Stream stream) {
+  Lock lock(mutex_);
+  if (memory_.placement(start).for_kernels != start)
+    throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated device refused an address that is not for kernels");
+  queue(stream,
+        {[=] { std::memset(reinterpret_cast<void*>(start), value, size); }, {{start, size, true, {}}}});
+}
+
+void SimulatedDriver::record_again(Event event, Stream stream) {
+  Lock lock = fallible_call();
+  streams_.record_again(event, stream, current);
+}
+
+Event SimulatedDriver::record_event(Stream stream) {
+  Lock lock = fallible_call();
+  return streams_.record_event(stream, current);
+}
+
+Event SimulatedDriver::record_device_event() {
+  Lock lock = fallible_call();
+  return streams_.record_device_event(current);
+}
+
+bool SimulatedDriver::has_finished(Event event) {
+  Lock lock(mutex_);
+  return streams_.has_finished(event);
+}
+
+void SimulatedDriver::wait_on_host(Event event) {
+  Lock lock(mutex_);
+  streams_.wait_on_host(event);
+}
+
+void SimulatedDriver::wait_on_stream(Stream stream, Event event) {
+  Lock lock = fallible_call();
+  streams_.wait_on_stream(stream, current, event);
+}
+
+void SimulatedDriver::destroy_event(Event event) noexcept {
+  Lock lock(mutex_);
+  streams_.destroy_event(event);
+}
+
+uint64_t SimulatedDriver::capture_id(Stream stream) {
+  Lock lock(mutex_);
+  return streams_.capture_id(stream, current);
+}
+
+void SimulatedDriver::when_graph_is_gone(Stream capturing, std::function<void()> callback) {
+  Lock lock = fallible_call();
+  streams_.when_graph_is_gone(capturing, current, std::move(callback));
+}
+
+auto SimulatedDriver::report() -> Report {
+  Lock lock(mutex_);
+  return {std::exchange(streams_.violations, {}),
+          streams_.host_waits,
+          streams_.stream_waits,
+          failures_,
+          hints_,
+          memory_.mapped_bytes(),
+          memory_.address_bytes()};
+}
+
+void SimulatedDriver::set_current_device(int device) {
+  if (device < 0 || device >= devices_) refuse("there is no simulated device " + std::to_string(device));
+  current = device;
+}
+
+void SimulatedDriver::hold(Stream stream, bool held) {
+  Lock lock(mutex_);
+  streams_.hold(stream, current, held);
+}
+
+void SimulatedDriver::finish_all() {
+  Lock lock(mutex_);
+  streams_.finish_all();
+}
+
+void SimulatedDriver::fail_calls(uint64_t skipped, uint64_t count, bool as_out_of_memory) {
+  Lock lock(mutex_);
+  calls_until_failure_ = skipped;
+  failures_left_ = count;
+  failure_ = as_out_of_memory ? VRAMPOOL_OUT_OF_MEMORY : VRAMPOOL_DRIVER_ERROR;
+}
+
+std::vector<SimulatedMemory::Extent> SimulatedDriver::extents(Address start, size_t size) {
+  Lock lock(mutex_);
+  return memory_.locate(start, size, current);
+}
+
+void SimulatedDriver::touch(Address start, size_t size, Stream stream) {
+  Lock lock(mutex_);
+  queue(stream, {{}, {{start, size, true, {}}}});
+}
+
+void SimulatedDriver::begin_capture(Stream stream) {
+  Lock lock(mutex_);
+  streams_.begin_capture(stream, current);
+}
+
+uint64_t SimulatedDriver::end_capture(Stream stream) {
+  Lock lock(mutex_);
+  return streams_.end_capture(stream, current);
+}
+
+void SimulatedDriver::launch_graph(uint64_t graph, Stream stream) {
+  Lock lock(mutex_);
+  for (auto work : std::vector(streams_.graph_work(graph))) queue(stream, std::move(work));
+}
+
+void SimulatedDriver::destroy_graph(uint64_t graph) {
+  Lock lock(mutex_);
+  streams_.destroy_graph(graph);
+}
+
+}  // namespace vrampool::core

@@ -1,0 +1,132 @@
+// The driver table of a simulated device, for replays and tests with no GPU.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "driver/simulated/simulated_memory.hpp"
+#include "driver/simulated/simulated_streams.hpp"
+
+namespace vrampool::core {
+
+class SimulatedDriver final : public Driver {
+ public:
+  static constexpr int kMostDevices = 64;
+
+  SimulatedDriver(int devices, size_t bytes_each) : devices_(devices), memory_(devices, bytes_each) {}
+
+  const char* name() const override { return "simulated"; }
+  int device_count() override { return devices_; }
+  int current_device() override;
+  bool has_context(int device) override;
+  size_t total_memory(int device) override;
+  bool can_map_pages(int, size_t) override { return true; }
+  bool can_reach(int device, int peer) override { return device != peer; }
+  bool has_concurrent_managed_access(int) override { return concurrent_managed_access_; }
+  void before_fork() override { mutex_.lock(); }
+  void after_fork(bool in_child) override;
+  uint64_t stream_id(Stream stream) override;
+  bool is_capturing(Stream stream) override;
+  int enter(int device) override;
+  void leave(int token) noexcept override;
+  DeviceMemory memory() override;
+  Address reserve_addresses(size_t size, size_t alignment) override;
+  void free_addresses(Address start, size_t size) override;
+  PageHandle create_page(int device, size_t size) override;
+  void release_page(PageHandle page) override;
+  void map(Address start, size_t size, PageHandle page) override;
+  void open(Address start, size_t size, std::span<const int> devices) override;
+  void unmap(Address start, size_t size) override;
+  int export_page(Address start) override;
+  PageHandle import_page(int descriptor, size_t size) override;
+  std::string export_slab(Address) override { refuse_slab_sharing(); }
+  Address import_slab(const std::string&) override { refuse_slab_sharing(); }
+  void close_imported_slab(Address) override { refuse_slab_sharing(); }
+  Address allocate_slab(Kind kind, size_t size) override;
+  void free_slab(Kind kind, Address start, size_t size) override;
+  Placement locate(Address address) override;
+  void lock_pages(Address start, size_t size) override;
+  void unlock_pages(Address start) override;
+  void prefetch(Address start, size_t size, int place, Stream stream) override;
+  void advise(Address start, size_t size, Advice advice, int place) override;
+  // Nothing but vrampool allocates on this device, so its default pool is always empty.
+  DefaultPoolUsage default_pool_usage(int) override { return {0, 0}; }
+  void trim_default_pool(int) override {}
+
+  Stream create_stream() override;
+  void destroy_stream(Stream stream) override;
+  void copy(Address to, Address from, size_t size, Stream stream) override;
+  void fill(Address start, size_t size, uint8_t value, Stream stream) override;
+  void synchronize(Stream stream) override;
+  Event record_event(Stream stream) override;
+  void record_again(Event event, Stream stream) override;
+  Event record_device_event() override;
+  bool has_finished(Event event) override;
+  void wait_on_host(Event event) override;
+  void wait_on_stream(Stream stream, Event event) override;
+  void destroy_event(Event event) noexcept override;
+  uint64_t capture_id(Stream stream) override;
+  bool blocking_stream_is_capturing() override { return false; }
+  void when_graph_is_gone(Stream capturing, std::function<void()> callback) override;
+
+  // Controls for tests.
+  struct Report {
+    std::vector<std::string> violations;  // since the last report
+    uint64_t host_waits, stream_waits, failures, hints;
+    size_t mapped_bytes, address_bytes;
+  };
+  Report report();
+  void set_current_device(int device);
+  // Pinned slabs made from now on have another address for kernels, as on some real systems.
+  void set_separate_device_addresses(bool separate) { separate_device_addresses_ = separate; }
+  void set_concurrent_managed_access(bool present) { concurrent_managed_access_ = present; }
+  void hold(Stream stream, bool held);
+  void finish_all();
+  // Of the calls that can fail, lets `skipped` through and fails the next `count`.
+  void fail_calls(uint64_t skipped, uint64_t count, bool as_out_of_memory);
+  uint64_t failures() const { return failures_; }
+  // While this is set, calls neither fail nor count towards a failure.
+  void pause_failures(bool paused) { failures_are_paused_ = paused; }
+  // Lets a test that fails the host's allocations spare those of the device.
+  static bool is_in_call() { return Mutex::is_held_here; }
+  std::vector<SimulatedMemory::Extent> extents(Address start, size_t size);
+  // Stands for a kernel that writes every byte back as it was, at no cost.
+  void touch(Address start, size_t size, Stream stream);
+  void begin_capture(Stream stream);
+  uint64_t end_capture(Stream stream);
+  void launch_graph(uint64_t graph, Stream stream);
+  void destroy_graph(uint64_t graph);
+
+ private:
+  struct Mutex : std::mutex {
+    static inline thread_local bool is_held_here = false;
+    void lock() {
+      std::mutex::lock();
+      is_held_here = true;
+    }
+    void unlock() {
+      is_held_here = false;
+      std::mutex::unlock();
+    }
+  };
+  using Lock = std::unique_lock<Mutex>;
+
+  [[noreturn]] static void refuse_slab_sharing() { refuse("the simulated device has no legacy IPC"); }
+  Lock fallible_call();
+  void take_hint(Address start, size_t size);
+  void wait_for(Stream stream);
+  void queue(Stream stream, SimulatedStreams::Work work);
+
+  const int devices_;
+  Mutex mutex_;
+  SimulatedMemory memory_;
+  SimulatedStreams streams_;
+  uint64_t contexts_ = 0;  // a bit per device
+  uint64_t calls_until_failure_ = 0, failures_left_ = 0, hints_ = 0;
+  std::atomic<uint64_t> failures_ = 0;
+  std::atomic<bool> separate_device_addresses_ = false, concurrent_managed_access_ = true;
+  std::atomic<bool> failures_are_paused_ = false;
+  vrampool_status failure_ = VRAMPOOL_DRIVER_ERROR;
+};
+
+}  // namespace vrampool::core

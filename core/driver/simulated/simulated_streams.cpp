@@ -1,0 +1,215 @@
+#include "driver/simulated/simulated_streams.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/sizes.hpp"
+
+namespace vrampool::core {
+namespace {
+
+constexpr Stream kFirstHandle = 0x5100'0000'0000;
+
+bool conflict(const SimulatedStreams::Work& one, const SimulatedStreams::Work& other) {
+  for (const auto& a : one.accesses)
+    for (const auto& b : other.accesses)
+      if (a.writes || b.writes)
+        for (const auto& extent : a.extents)
+          if (std::ranges::any_of(b.extents, [&](const auto& that) { return extent.overlaps(that); }))
+            return true;
+  return false;
+}
+
+}  // namespace
+
+// Like the real driver, it hands out the handle that died last.
+Stream SimulatedStreams::create(int device) {
+  Stream stream = kFirstHandle + 16 * ++serial_;
+  if (!dead_handles_.empty()) {
+    stream = dead_handles_.back();
+    dead_handles_.pop_back();
+    dead_.erase(stream);
+  }
+  find(stream, device);
+  return stream;
+}
+
+void SimulatedStreams::destroy(Stream stream) {
+  capturing_.erase(find(stream, 0));
+  streams_.erase(stream);
+  dead_handles_.push_back(stream);
+  dead_.insert(stream);
+}
+
+// A handle that was never seen is taken as a live stream, so that users' tests can make up their own.
+auto SimulatedStreams::find(Stream stream, int device) -> QueuePtr& {
+  if (dead_.contains(stream)) {
+    violations.push_back("a call on the dead stream " + format_address(stream));
+    throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated device refused " + violations.back());
+  }
+  auto thread = stream == kPerThreadStream ? std::this_thread::get_id() : std::thread::id();
+  QueuePtr& queue = stream > kPerThreadStream ? streams_[stream] : default_streams_[{device, thread}];
+  if (!queue) queue = std::make_shared<Queue>(Queue{.id = ++serial_, .device = device});
+  return queue;
+}
+
+uint64_t SimulatedStreams::id(Stream stream, int device) {
+  const QueuePtr& queue = find(stream, device);
+  if (!queue->graph) return queue->id;
+  graphs_.at(queue->graph).spoilt = true;
+  throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated device refused the id of a capturing stream");
+}
+
+void SimulatedStreams::hold(Stream stream, int device, bool held) {
+  find(stream, device)->held = held;
+  run_ready_work();
+}
+
+void SimulatedStreams::queue(Stream stream, int device, Work work) {
+  const QueuePtr& queue = find(stream, device);
+  if (queue->graph) return graphs_.at(queue->graph).work.push_back(std::move(work));
+  check_order(queue, work);
+  push(queue, {std::move(work), {}});
+}
+
+void SimulatedStreams::push(const QueuePtr& queue, Step step) {
+  queue->steps.push_back(std::move(step));
+  busy_.insert(queue);
+  run_ready_work();
+}
+
+void SimulatedStreams::check_order(const QueuePtr& queue, const Work& work) {
+  Marks earlier;
+  add_predecessors(earlier, queue, queue->queued());
+  for (const QueuePtr& other : busy_)
+    for (uint64_t step = std::max(earlier[other], other->finished); step < other->queued(); ++step)
+      if (conflict(work, other->steps[step - other->finished].work))
+        return violations.push_back("two streams use the same bytes in no order");
+}
+
+void SimulatedStreams::add_predecessors(Marks& marks, const QueuePtr& queue, uint64_t steps) {
+  uint64_t known = std::max(marks[queue], queue->finished);
+  if (steps <= known) return;
+  marks[queue] = steps;
+  for (uint64_t step = known; step < steps; ++step)
+    for (const auto& [other, count] : queue->steps[step - queue->finished].awaited)
+      add_predecessors(marks, other, count);
+}
+
+void SimulatedStreams::forbid(Address start, size_t size) {
+  auto inside = [&](const Access& access) {
+    return access.start < start + size && start < access.start + access.size;
+  };
+  for (const QueuePtr& queue : busy_)
+    for (Step& step : queue->steps)
+      if (std::ranges::any_of(step.work.accesses, inside)) {
+        violations.emplace_back("memory was unmapped under queued work");
+        step.work = {};
+      }
+}
+
+Event SimulatedStreams::record_event(Stream stream, int device) {
+  Event event = ++serial_;
+  record_again(event, stream, device);
+  return event;
+}
+
+void SimulatedStreams::record_again(Event event, Stream stream, int device) {
+  const QueuePtr& queue = find(stream, device);
+  events_[event] = {{{queue, queue->queued()}}, queue->graph};
+}
+
+Event SimulatedStreams::record_device_event(int device) {
+  bool capturing = false;
+  for (const QueuePtr& queue : capturing_)
+    if (queue->device == device) capturing = graphs_.at(queue->graph).spoilt = true;
+  if (capturing) return 0;
+  Recording& recording = events_[++serial_];
+  for (const QueuePtr& queue : busy_)
+    if (queue->device == device) recording.marks[queue] = queue->queued();
+  return serial_;
+}
+
+void SimulatedStreams::wait_on_host(Event event) {
+  if (has_finished(event)) return;
+  ++host_waits;
+  finish(events_.at(event).marks);
+  run_ready_work();
+}
+
+void SimulatedStreams::wait_on_stream(Stream stream, int device, Event event) {
+  const QueuePtr& queue = find(stream, device);
+  const Recording& recording = events_.at(event);
+  if (recording.graph) {
+    queue->graph = recording.graph;
+    if (stream > kPerThreadStream) capturing_.insert(queue);
+  } else if (queue->graph) {
+    graphs_.at(queue->graph).spoilt = true;
+  } else if (!reached(recording.marks)) {
+    ++stream_waits;
+    push(queue, {{}, recording.marks});
+  }
+}
+
+void SimulatedStreams::finish_all() {
+  for (const QueuePtr& queue : busy_) finish({{queue, queue->queued()}});
+  busy_.clear();
+}
+
+bool SimulatedStreams::reached(const Marks& marks) {
+  return std::ranges::all_of(marks, [](const auto& mark) { return mark.first->finished >= mark.second; });
+}
+
+void SimulatedStreams::finish(const Marks& marks) {
+  for (const auto& [queue, count] : marks)
+    while (queue->finished < count) {
+      finish(queue->steps.front().awaited);
+      if (const auto& run = queue->steps.front().work.run) run();
+      queue->steps.pop_front();
+      ++queue->finished;
+    }
+}
+
+void SimulatedStreams::run_ready_work() {
+  for (bool ran = true; std::exchange(ran, false);)
+    for (const QueuePtr& queue : busy_)
+      while (!queue->held && !queue->steps.empty() && reached(queue->steps.front().awaited)) {
+        finish({{queue, queue->finished + 1}});
+        ran = true;
+      }
+  std::erase_if(busy_, [](const QueuePtr& queue) { return queue->steps.empty(); });
+}
+
+void SimulatedStreams::begin_capture(Stream stream, int device) {
+  if (stream <= kPerThreadStream || is_capturing(stream, device)) refuse("this stream can't begin a capture");
+  const QueuePtr& queue = find(stream, device);
+  graphs_[queue->graph = ++serial_];
+  capturing_.insert(queue);
+}
+
+uint64_t SimulatedStreams::end_capture(Stream stream, int device) {
+  uint64_t graph = find(stream, device)->graph;
+  if (!graph) refuse("this stream is not capturing");
+  for (const QueuePtr& queue : capturing_)
+    if (queue->graph == graph) queue->graph = 0;
+  std::erase_if(capturing_, [](const QueuePtr& queue) { return !queue->graph; });
+  if (!graphs_.at(graph).spoilt) return graph;
+  destroy_graph(graph);
+  throw Error(VRAMPOOL_DRIVER_ERROR, "the capture was invalidated");
+}
+
+uint64_t SimulatedStreams::capture_id(Stream stream, int device) {
+  uint64_t graph = find(stream, device)->graph;
+  return graph && !graphs_.at(graph).spoilt ? graph : 0;
+}
+
+void SimulatedStreams::when_graph_is_gone(Stream capturing, int device, std::function<void()> callback) {
+  graphs_.at(find(capturing, device)->graph).callbacks.push_back(std::move(callback));
+}
+
+void SimulatedStreams::destroy_graph(uint64_t graph) {
+  for (const auto& callback : graphs_.at(graph).callbacks) callback();
+  graphs_.erase(graph);
+}
+
+}  // namespace vrampool::core

@@ -1,0 +1,74 @@
+// Who holds how much.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "observe/owners.hpp"
+
+namespace vrampool::core {
+
+constexpr size_t kNoLimit = VRAMPOOL_NO_LIMIT;
+
+// One owner's part of one pool.
+struct Usage {
+  size_t bytes = 0, peak_bytes = 0;
+  size_t blocks = 0, peak_blocks = 0;
+  size_t limit = kNoLimit;
+  // Its own bytes plus the pool's unused ones: what the library would call reserved.
+  size_t reach = 0, peak_reach = 0;
+  uint64_t bytes_ever = 0, blocks_ever = 0;
+};
+
+class Ledger {
+ public:
+  size_t reserved = 0, peak_reserved = 0;
+  size_t in_use = 0, peak_in_use = 0;
+  std::array<Usage, Owners::kMost> by_owner;
+
+  bool allows(Owner owner, size_t size) const {
+    return by_owner[owner].bytes + size <= by_owner[owner].limit;
+  }
+
+  void add(Owner owner, size_t size) {
+    Usage& usage = by_owner[owner];
+    peak_in_use = std::max(peak_in_use, in_use += size);
+    usage.peak_bytes = std::max(usage.peak_bytes, usage.bytes += size);
+    usage.peak_blocks = std::max(usage.peak_blocks, ++usage.blocks);
+    usage.peak_reach = std::max(usage.peak_reach, reach(usage));
+    usage.bytes_ever += size;
+    ++usage.blocks_ever;
+  }
+
+  void remove(Owner owner, size_t size) {
+    in_use -= size;
+    by_owner[owner].bytes -= size;
+    --by_owner[owner].blocks;
+  }
+
+  void set_reserved(size_t bytes) { peak_reserved = std::max(peak_reserved, reserved = bytes); }
+
+  const Usage& usage(Owner owner) {
+    Usage& usage = by_owner[owner];
+    usage.peak_reach = std::max(usage.peak_reach, usage.reach = reach(usage));
+    return usage;
+  }
+
+  void reset_peaks() {
+    peak_reserved = reserved;
+    peak_in_use = in_use;
+  }
+
+  void reset_peaks(Owner owner) {
+    Usage& usage = by_owner[owner];
+    usage.peak_bytes = usage.bytes;
+    usage.peak_blocks = usage.blocks;
+    usage.peak_reach = reach(usage);
+  }
+
+ private:
+  size_t reach(const Usage& usage) const { return reserved - in_use + usage.bytes; }
+};
+
+}  // namespace vrampool::core

@@ -1,0 +1,58 @@
+// Writes a trace as the program runs. docs/traces.md has the format.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "observe/watcher.hpp"
+
+namespace vrampool::core {
+
+class Recorder final : public Watcher {
+ public:
+  struct Taken : Error {
+    using Error::Error;
+  };
+
+  // With `lazily`, a process that never allocates leaves no file.
+  Recorder(std::string path, bool with_places, bool lazily, const Owners& owners);
+  ~Recorder() override;
+
+  // Throws if any row could not be written. False if there is no file.
+  bool finish();
+
+  bool wants_places() const override { return with_places_; }
+  void allocated(const PoolEvent& event) noexcept override { add_row(Action::allocate, event); }
+  void found(const PoolEvent& event) noexcept override { add_row(Action::allocate, event); }
+  void freed(const PoolEvent& event) noexcept override { add_row(Action::free, event); }
+  void failed(const PoolEvent& event) noexcept override { add_row(Action::failure, event); }
+  void reserved(const PoolEvent& event) noexcept override { add_row(Action::reserved, event); }
+
+ private:
+  enum class Action { allocate, free, failure, reserved };
+  using Clock = std::chrono::steady_clock;
+
+  void open();
+  void add_row(Action action, const PoolEvent& event) noexcept;
+  void format_row(Action action, const PoolEvent& event, uint64_t microseconds);
+  void flush();
+  void stop();
+
+  const std::string path_;
+  const bool with_places_;
+  const Owners& owners_;
+  const Clock::time_point began_ = Clock::now();
+
+  std::mutex mutex_;
+  std::condition_variable stopping_;
+  std::thread flusher_;
+  bool is_stopped_ = false;
+  int file_ = -1;
+  int error_ = 0;
+  std::string rows_;
+  uint64_t writes_ = 0;
+};
+
+}  // namespace vrampool::core

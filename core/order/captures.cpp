@@ -1,0 +1,98 @@
+#include "order/captures.hpp"
+
+#include <algorithm>
+
+namespace vrampool::core {
+
+void Captures::announce(StreamRef stream, int device) {
+  std::lock_guard lock(mutex_);
+  announced_.push_back({stream, device, std::this_thread::get_id()});
+  alert_ = has_seen_any_ = true;
+}
+
+void Captures::withdraw(Stream stream) {
+  std::lock_guard lock(mutex_);
+  std::erase_if(announced_,
+                [&](const Announcement& announcement) { return announcement.stream.handle == stream; });
+}
+
+void Captures::watch(Stream stream, int device) {
+  std::lock_guard lock(mutex_);
+  ++watched_.try_emplace(stream, Watch{device}).first->second.count;
+}
+
+void Captures::unwatch(Stream stream) {
+  std::lock_guard lock(mutex_);
+  if (--watched_[stream].count == 0) watched_.erase(stream);
+}
+
+std::shared_ptr<Capture> Captures::notice(StreamRef stream, int device) {
+  std::lock_guard lock(mutex_);
+  return find_or_join(stream, device);
+}
+
+void Captures::notice_watched() {
+  std::lock_guard lock(mutex_);
+  for (auto [stream, watch] : watched_) find_or_join({stream, StreamRef::Life::passing}, watch.device);
+}
+
+CaptureList Captures::open() {
+  std::lock_guard lock(mutex_);
+  drop_ended();
+  for (const Announcement& announcement : announced_) find_or_join(announcement.stream, announcement.device);
+  return open_;
+}
+
+std::shared_ptr<Capture> Captures::find_or_join(StreamRef stream, int device) {
+  if (stream.handle <= kLegacyStream || !driver_.is_capturing(stream.handle)) return nullptr;
+  DeviceScope scope(driver_, device);
+  uint64_t id = driver_.capture_id(stream.handle);
+  if (id == 0) return nullptr;
+  if (auto known = std::ranges::find(open_, id, &Capture::id); known != open_.end()) return *known;
+
+  auto capture = std::make_shared<Capture>();
+  capture->id = id;
+  capture->device = device;
+  capture->first_stream = stream.handle;
+  open_.reserve(open_.size() + 1);
+  driver_.when_graph_is_gone(stream.handle, [capture] { capture->graph_is_gone = true; });
+  bool can_witness = stream.life == StreamRef::Life::lasting && stream.handle != kPerThreadStream;
+  capture->witness = can_witness ? stream.handle : driver_.create_stream();
+  open_.push_back(capture);
+  alert_ = has_seen_any_ = true;
+  if (can_witness) return capture;
+  // A fork and a join with nothing between them add no node to the graph.
+  order_streams(driver_, stream.handle, capture->witness);
+  order_streams(driver_, capture->witness, stream.handle);
+  return capture;
+}
+
+bool Captures::any_is_open() {
+  drop_ended();
+  auto is_capturing = [&](const auto& watched) { return driver_.is_capturing(watched.first); };
+  return !open_.empty() || !announced_.empty() || std::ranges::any_of(watched_, is_capturing) ||
+         driver_.blocking_stream_is_capturing();
+}
+
+void Captures::drop_ended() {
+  std::erase_if(open_, [&](const std::shared_ptr<Capture>& capture) {
+    DeviceScope scope(driver_, capture->device);
+    if (driver_.is_capturing(capture->witness)) {
+      // A lasting stream may be in its next capture by now. 0 is one that is spoilt, but still open.
+      uint64_t id = driver_.capture_id(capture->witness);
+      return id != 0 && id != capture->id;
+    }
+    if (capture->witness != capture->first_stream) driver_.destroy_stream(capture->witness);
+    return true;
+  });
+  // PyTorch never withdraws a capture that failed. Once the capture was seen, or its thread has come back
+  // to us, a stream that is not capturing is done with it.
+  std::erase_if(announced_, [&](Announcement& announcement) {
+    bool capturing = driver_.is_capturing(announcement.stream.handle);
+    announcement.was_due |= capturing || announcement.thread == std::this_thread::get_id();
+    return announcement.was_due && !capturing;
+  });
+  alert_ = !open_.empty() || !announced_.empty();
+}
+
+}  // namespace vrampool::core

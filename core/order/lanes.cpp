@@ -1,0 +1,115 @@
+#include "order/lanes.hpp"
+
+#include <algorithm>
+
+namespace vrampool::core {
+namespace {
+
+bool is_gone(const std::shared_ptr<Capture>& capture) { return capture->graph_is_gone; }
+bool is_empty(const Lane& lane) { return lane.bytes == 0 && lane.blocks == 0; }
+
+}  // namespace
+
+StreamKey key_of_per_thread_stream() {
+  static std::atomic<StreamKey> threads = 0;
+  thread_local StreamKey key = ++threads | kKeyOfThread;
+  return key;
+}
+
+Lane& Lanes::of_stream(StreamKey key) {
+  if (key == 0) return streamless;
+  bool is_handle = key > kPerThreadStream && key < kKeyOfThread;
+  if (!is_handle) {
+    Lane& lane = streams_[key].lane;
+    lane.stream = key;
+    return lane;
+  }
+  if (auto known = lasting_.find(key); known != lasting_.end()) return *known->second;
+  // By its id, so that a library that can't vouch for the stream shares the lane.
+  StreamKey by_id = driver_.stream_id(key) | kKeyOfId;
+  captures_.watch(key, device_);
+  Lane& lane = of_stream(by_id);
+  streams_[by_id].lasting = true;
+  return *(lasting_[key] = &lane);
+}
+
+Lane& Lanes::out_of_reach(CaptureList open, Lane& own, bool ordered) {
+  for (const HeldLane& held : held_) {
+    if (&held.lane != &own) continue;
+    if (ordered && (open.empty() || open == held.graphs)) return own;
+    open.insert(open.end(), held.graphs.begin(), held.graphs.end());
+  }
+  return held_by(std::move(open), 0);
+}
+
+Lane& Lanes::held_by(CaptureList graphs, StreamKey stream) {
+  std::ranges::sort(graphs);
+  graphs.erase(std::unique(graphs.begin(), graphs.end()), graphs.end());
+  for (HeldLane& held : held_)
+    if (held.graphs == graphs && held.lane.stream == stream) return held.lane;
+  HeldLane& held = held_.emplace_front();
+  held.graphs = std::move(graphs);
+  held.lane.stream = stream;
+  held.lane.held = true;
+  return held.lane;
+}
+
+void Lanes::release_dead_graphs(Epoch now) {
+  for (HeldLane& held : held_)
+    if (std::ranges::all_of(held.graphs, is_gone)) space_.move(held.lane, parked, now, now);
+}
+
+void Lanes::collect(Epoch finished) {
+  for_each_unheld([&](Lane& lane) { space_.move(lane, space_.clean, finished); });
+  put_empty_to_sleep();
+}
+
+void Lanes::put_empty_to_sleep() {
+  for (Lane** link = &space_.awake; Lane* lane = *link;) {
+    lane->is_dormant = lane->bytes == 0;
+    if (lane->is_dormant)
+      *link = lane->next_awake;
+    else
+      link = &lane->next_awake;
+  }
+}
+
+void Lanes::hand_over(Lane& taker, Epoch epoch) {
+  for_each_unheld([&](Lane& lane) {
+    if (&lane != &taker) space_.move(lane, taker, epoch);
+  });
+}
+
+size_t Lanes::awaiting_fence(const Lane& taker) {
+  size_t bytes = 0;
+  for_each_unheld([&](const Lane& lane) { bytes += &lane == &taker ? 0 : lane.bytes; });
+  return bytes;
+}
+
+bool Lanes::has_unfenced(const Lane& taker, Epoch now) {
+  bool found = false;
+  for_each_unheld(
+      [&](const Lane& lane) { found |= &lane != &taker && lane.bytes > 0 && lane.last_free == now; });
+  return found;
+}
+
+size_t Lanes::held_bytes() const {
+  size_t bytes = 0;
+  for (const HeldLane& held : held_) bytes += held.lane.bytes;
+  return bytes;
+}
+
+bool Lanes::any_graph_is_alive() const {
+  return std::ranges::any_of(held_,
+                             [](const HeldLane& held) { return !std::ranges::all_of(held.graphs, is_gone); });
+}
+
+void Lanes::sweep() {
+  put_empty_to_sleep();
+  std::erase_if(streams_,
+                [](const auto& entry) { return !entry.second.lasting && is_empty(entry.second.lane); });
+  held_.remove_if([](const HeldLane& held) { return is_empty(held.lane); });
+  crowded_at_ = std::max(kRoomyCount, 2 * (streams_.size() + held_.size()));
+}
+
+}  // namespace vrampool::core

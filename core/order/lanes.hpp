@@ -1,0 +1,101 @@
+// Who may reuse freed memory, and when: a lane per stream, lanes that wait for a fence, and lanes that
+// graphs hold.
+#pragma once
+
+#include <list>
+#include <unordered_map>
+
+#include "order/captures.hpp"
+#include "space/free_space.hpp"
+
+namespace vrampool::core {
+
+// Tells streams apart although handles are recycled. 0 stands for no stream.
+using StreamKey = uint64_t;
+
+// A lasting stream's key is its handle, which costs no driver call. Any other's is never a handle.
+constexpr StreamKey kKeyOfId = StreamKey{1} << 63;
+constexpr StreamKey kKeyOfThread = StreamKey{1} << 62;
+
+StreamKey key_of_per_thread_stream();
+
+// Not for a capturing stream.
+inline StreamKey key_of(StreamRef stream, Driver& driver) {
+  if (!stream.is_named()) return 0;
+  if (stream.handle <= kLegacyStream) return kLegacyStream;
+  if (stream.handle == kPerThreadStream) [[unlikely]]
+    return key_of_per_thread_stream();
+  return stream.life == StreamRef::Life::lasting ? stream.handle : driver.stream_id(stream.handle) | kKeyOfId;
+}
+
+class Lanes {
+ public:
+  Lanes(Driver& driver, Captures& captures, FreeSpace& space, int device)
+      : driver_(driver), captures_(captures), space_(space), device_(device) {}
+
+  // Nobody takes from these two. Blocks that several streams used wait in the first. Those of callers that
+  // named no stream wait in the second, which the pool empties before it grows.
+  Lane parked, streamless;
+
+  Lane& of_stream(StreamKey key);
+  // The lane of one stream within one capture.
+  Lane& of_capture(std::shared_ptr<Capture> capture, StreamKey key) {
+    return held_by({std::move(capture)}, key);
+  }
+  // Where a freed block goes that these open captures, or the graphs that hold its own lane, may touch.
+  // `ordered`: only its own stream has used it.
+  Lane& out_of_reach(CaptureList open, Lane& own, bool ordered);
+
+  // Parks what only dead graphs held.
+  void release_dead_graphs(Epoch now);
+  // Makes clean what was freed in or before a finished epoch.
+  void collect(Epoch finished);
+  // For a stream that has been made to wait for this epoch's fence.
+  void hand_over(Lane& taker, Epoch epoch);
+
+  // Bytes that only a fence keeps from this taker.
+  size_t awaiting_fence(const Lane& taker);
+  bool has_unfenced(const Lane& taker, Epoch now);
+  size_t held_bytes() const;
+  bool any_graph_is_alive() const;
+  size_t pending() { return awaiting_fence(space_.clean) + held_bytes(); }
+
+  // Passing streams come and go, and each leaves a lane behind until it is collected.
+  bool is_crowded() const { return streams_.size() + held_.size() >= crowded_at_; }
+  // Drops the lanes that have no ranges and await no blocks.
+  void sweep();
+
+ private:
+  static constexpr size_t kRoomyCount = 64;
+
+  struct StreamLane {
+    StreamLane() { lane.is_dormant = true; }
+    Lane lane;
+    bool lasting = false;
+  };
+  struct HeldLane {
+    Lane lane;
+    CaptureList graphs;
+  };
+
+  void put_empty_to_sleep();
+  Lane& held_by(CaptureList graphs, StreamKey stream);
+
+  template <class Visit>
+  void for_each_unheld(Visit visit) {
+    visit(parked);
+    visit(streamless);
+    for (Lane* lane = space_.awake; lane; lane = lane->next_awake) visit(*lane);
+  }
+
+  Driver& driver_;
+  Captures& captures_;
+  FreeSpace& space_;
+  const int device_;
+  std::unordered_map<StreamKey, StreamLane> streams_;
+  std::unordered_map<Stream, Lane*> lasting_;
+  std::list<HeldLane> held_;
+  size_t crowded_at_ = kRoomyCount;
+};
+
+}  // namespace vrampool::core

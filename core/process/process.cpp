@@ -1,0 +1,243 @@
+#include "process/process.hpp"
+
+#include <pthread.h>
+
+#include "base/environment.hpp"
+#include "driver/simulated/simulated_driver.hpp"
+
+namespace vrampool::core {
+
+Process& process = *new Process;
+
+void unknown_pointer(Address address) {
+  throw Error(
+      VRAMPOOL_UNKNOWN_POINTER,
+      format_address(address) + " is not a live block of vrampool: it was freed already, or never ours");
+}
+
+bool Process::is_simulated() {
+  std::lock_guard lock(mutex_);
+  if (Driver* driver = driver_) return dynamic_cast<SimulatedDriver*>(driver);
+  return simulated_ || environment::wants_simulated_device();
+}
+
+void Process::use_simulated_device() {
+  if (has_driver() && !is_simulated()) refuse("the GPU is in use already");
+  std::lock_guard lock(mutex_);
+  simulated_ = true;
+}
+
+Driver& Process::driver() {
+  if (Driver* driver = driver_.load(std::memory_order_acquire)) [[likely]]
+    return *driver;
+  if (forked_)
+    throw Error(VRAMPOOL_DRIVER_ERROR,
+                "this process was forked after its parent began to use the GPU, so it can't use it. Start it "
+                "with the 'spawn' or 'forkserver' method");
+  watch_forks();
+  std::lock_guard lock(mutex_);
+  if (!driver_) {
+    std::unique_ptr<Driver> driver = open_driver();
+    captures_ = std::make_unique<Captures>(*driver);
+    has_one_device_ = driver->device_count() == 1;
+    driver_ = driver.release();
+  }
+  return *driver_;
+}
+
+std::unique_ptr<Driver> Process::open_driver() {
+  if (!simulated_ && !environment::wants_simulated_device()) return open_cuda_driver();
+  return std::make_unique<SimulatedDriver>(environment::simulated_devices(), environment::simulated_memory());
+}
+
+// The child forgets the pools without touching them: another thread may have been in the middle of a call.
+void Process::watch_forks() {
+  auto before = [] {
+    process.mutex_.lock();
+    if (Driver* driver = process.driver_) driver->before_fork();
+  };
+  auto in_parent = [] {
+    if (Driver* driver = process.driver_) driver->after_fork(false);
+    process.mutex_.unlock();
+  };
+  auto in_child = [] {
+    if (Driver* driver = process.driver_.exchange(nullptr)) {
+      driver->after_fork(true);
+      process.forked_ = true;
+    }
+    process.watchers_.clear();
+    for (auto& pool : process.pools_) pool = nullptr;
+    for (auto& pools_of_kind : process.table_)
+      for (auto& pool : pools_of_kind) pool = nullptr;
+    process.mutex_.unlock();
+  };
+  static std::once_flag once;
+  std::call_once(once, [&] { pthread_atfork(before, in_parent, in_child); });
+}
+
+Captures& Process::captures() {
+  driver();
+  return *captures_;
+}
+
+int Process::resolve(int device) {
+  if (device == VRAMPOOL_CURRENT_DEVICE) return driver().current_device();
+  int count = std::min(driver().device_count(), kMostDevices);
+  if (device < 0 || device >= count)
+    refuse("there is no device " + std::to_string(device) + ": the devices are 0 to " +
+           std::to_string(count - 1));
+  return device;
+}
+
+Pool& Process::find_or_make(Kind kind, int device) {
+  device = resolve(device);
+  if (Pool* pool = existing_pool(kind, device)) return *pool;
+
+  std::unique_lock lock(mutex_);
+  auto& row = table_[static_cast<int>(kind)];
+  if (Pool* pool = row[device]) return *pool;
+  auto* pool = new Pool(setting_for(kind, device));
+  for (Watcher* watcher : watchers_) pool->watch(*watcher);
+  *std::ranges::find(pools_, nullptr, [](const auto& entry) { return entry.load(); }) = pool;
+  if (kind == Kind::pinned)
+    std::fill_n(row, std::min(driver().device_count(), kMostDevices), pool);
+  else
+    row[device] = pool;
+  lock.unlock();
+  if (kind == Kind::device) connect_peers(*pool);
+  return *pool;
+}
+
+Pool::Setting Process::setting_for(Kind kind, int device) {
+  Driver& driver = *driver_;
+  size_t capacity = kind == Kind::pinned ? environment::host_memory() : driver.total_memory(device);
+  size_t limit = kNoLimit;
+  if (kind == Kind::pinned) limit = capacity / 2;
+  if (kind == Kind::device)
+    limit = device_limit_ ? parse_size(*device_limit_, capacity) : environment::device_limit(capacity);
+  bool maps_pages =
+      !environment::wants_slabs() && kind == Kind::device && driver.can_map_pages(device, kPageSize);
+  return {driver,
+          *captures_,
+          owners,
+          kind,
+          device,
+          maps_pages,
+          capacity,
+          limit,
+          relieve,
+          find_place,
+          environment::wants_guards()};
+}
+
+// CuPy and C++ code enable peer access without telling any allocator, and that does not cover mapped pages.
+// So the devices that one process uses are opened to each other.
+void Process::connect_peers(Pool& pool) {
+  auto open = [&](Pool& memory, const Pool& reader) {
+    try {
+      int device = reader.setting().device;
+      if (driver().can_reach(device, memory.setting().device)) memory.open_to(device);
+    } catch (const Error&) {
+      // Such as too many peers. Nobody has asked for the access yet, so nobody is told.
+    }
+  };
+  for_each_pool([&](Pool& other) {
+    if (&other == &pool || other.setting().kind != Kind::device) return;
+    open(other, pool);
+    open(pool, other);
+  });
+}
+
+bool Process::record_stream(Address address, StreamRef stream, Match match) {
+  auto record = [&](Match how) {
+    return any_pool([&](Pool& pool) { return pool.record_stream(address, stream, how); });
+  };
+  return record(Match::start) || (match == Match::inside && record(match));
+}
+
+auto Process::find(Address address, Match match) -> std::optional<Found> {
+  std::optional<Found> found;
+  auto search = [&](Match how) {
+    return any_pool([&](Pool& pool) {
+      if (auto block = pool.block_at(address, how)) found = {&pool, *block};
+      return found.has_value();
+    });
+  };
+  if (!search(Match::start) && match == Match::inside) search(match);
+  return found;
+}
+
+Placement Process::locate(Address address) {
+  DeviceScope scope(driver(), device_in_use(driver()));
+  return driver().locate(address);
+}
+
+void Process::limit_devices(const std::string& text) {
+  parse_size(text, 0);
+  std::optional<std::string> before;
+  {
+    std::lock_guard lock(mutex_);
+    before = std::exchange(device_limit_, text);
+  }
+  std::vector<std::pair<Pool*, size_t>> changed;
+  try {
+    for_each_pool([&](Pool& pool) {
+      if (pool.setting().kind != Kind::device) return;
+      changed.emplace_back(&pool, pool.limit());
+      pool.set_limit(parse_size(text, pool.setting().capacity));
+    });
+  } catch (...) {
+    for (auto [pool, limit] : changed) pool->set_limit(limit);
+    std::lock_guard lock(mutex_);
+    device_limit_ = before;
+    throw;
+  }
+}
+
+void Process::add_relief(void (*relief)()) {
+  for (auto& slot : reliefs_)
+    if (void (*found)() = nullptr; slot.compare_exchange_strong(found, relief) || found == relief) return;
+  refuse("too many libraries offer relief");
+}
+
+void Process::relieve() {
+  // What a relief runs may allocate, and run out, in its turn.
+  thread_local bool relieving = false;
+  if (std::exchange(relieving, true)) return;
+  for (auto& slot : process.reliefs_)
+    if (void (*relief)() = slot) relief();
+  relieving = false;
+}
+
+void Process::watch(Watcher& watcher) {
+  watch_forks();
+  std::lock_guard lock(mutex_);
+  watchers_.push_back(&watcher);
+  for_each_pool([&](Pool& pool) { pool.watch(watcher); });
+}
+
+void Process::stop_watching(Watcher& watcher) {
+  std::lock_guard lock(mutex_);
+  std::erase(watchers_, &watcher);
+  for_each_pool([&](Pool& pool) { pool.stop_watching(watcher); });
+}
+
+std::string Process::find_place(bool may_take_gil) {
+  auto* finder = process.place_finder.load();
+  return finder ? finder(may_take_gil) : "";
+}
+
+bool Process::capture_is_open() {
+  if (!has_driver()) return false;
+  int device = device_in_use(driver());
+  if (!driver().has_context(device)) return false;
+  DeviceScope scope(driver(), device);
+  return !captures().unless_open([] {});
+}
+
+void Process::announce_capture(StreamRef stream, int device) {
+  for_each_pool([](Pool& pool) { pool.fence_ahead(); });
+  captures().announce(stream, device);
+}
+
+}  // namespace vrampool::core

@@ -1,0 +1,116 @@
+// What the whole process shares: the driver, the pools and the owners' names. It is never destroyed, since
+// frees still arrive while a process exits.
+#pragma once
+
+#include <atomic>
+
+#include "pool/pool.hpp"
+
+namespace vrampool::core {
+
+class Process {
+ public:
+  static constexpr int kMostDevices = 64;
+
+  Owners owners;
+
+  // Opens the driver on first use, and throws if there is none.
+  Driver& driver();
+  bool has_driver() const { return driver_.load(std::memory_order_acquire); }
+  // From the environment, without opening the driver.
+  bool is_simulated();
+  void use_simulated_device();
+  Captures& captures();
+  // True in the child of a process that had opened the driver.
+  bool is_forked() const { return forked_; }
+
+  // Turns VRAMPOOL_CURRENT_DEVICE into a number, and refuses a device that does not exist.
+  int resolve(int device);
+  int current_device() {
+    return has_one_device_.load(std::memory_order_relaxed) ? 0 : driver().current_device();
+  }
+
+  Pool& pool(Kind kind, int device) {
+    if (Pool* pool = existing_pool(kind, device)) [[likely]]
+      return *pool;
+    return find_or_make(kind, device);
+  }
+  Pool* existing_pool(Kind kind, int device) const {
+    if (static_cast<unsigned>(device) >= kMostDevices) return nullptr;
+    return table_[static_cast<int>(kind)][device].load(std::memory_order_acquire);
+  }
+
+  // Until `visit` returns true.
+  template <class Visit>
+  bool any_pool(Visit visit) const {
+    for (size_t index = 0; Pool* pool = pools_[index].load(std::memory_order_acquire); ++index)
+      if (visit(*pool)) return true;
+    return false;
+  }
+
+  template <class Visit>
+  void for_each_pool(Visit visit) const {
+    any_pool([&](Pool& pool) { return visit(pool), false; });
+  }
+
+  // False if no pool has such a block. A forked child has nothing to free.
+  [[gnu::always_inline]] bool free(Address start, StreamRef stream = kOwnStream) {
+    for (size_t index = 0; Pool* pool = pools_[index].load(std::memory_order_acquire); ++index)
+      if (pool->free(start, stream)) return true;
+    return start == 0 || forked_;
+  }
+  bool record_stream(Address address, StreamRef stream, Match match);
+  struct Found {
+    Pool* pool;
+    Block block;
+  };
+  std::optional<Found> find(Address address, Match match);
+
+  Placement locate(Address address);
+
+  // A size or a percentage for every device pool, present and future. If one refuses, none changes.
+  void limit_devices(const std::string& text);
+
+  // Called, outside every lock, before a pool reports that it is out of memory.
+  void add_relief(void (*relieve)());
+
+  // Of every pool, present and future. A forked child has no watchers.
+  void watch(Watcher& watcher);
+  void stop_watching(Watcher& watcher);
+  // Set by the Python module.
+  std::atomic<std::string (*)(bool may_take_gil)> place_finder = nullptr;
+
+  // A capture is about to begin on this stream, from this thread.
+  void announce_capture(StreamRef stream, int device);
+  bool capture_is_open();
+
+ private:
+  static constexpr int kKinds = 3;
+  static constexpr size_t kMostReliefs = 8;
+
+  Pool& find_or_make(Kind kind, int device);
+  Pool::Setting setting_for(Kind kind, int device);
+  void connect_peers(Pool& pool);
+  std::unique_ptr<Driver> open_driver();
+  static void relieve();
+  static std::string find_place(bool may_take_gil);
+  static void watch_forks();
+
+  std::atomic<Pool*> pools_[kKinds * kMostDevices + 1] = {};  // oldest first
+  std::atomic<Pool*> table_[kKinds][kMostDevices] = {};
+  std::atomic<Driver*> driver_ = nullptr;
+  std::atomic<void (*)()> reliefs_[kMostReliefs] = {};
+  std::atomic<bool> has_one_device_ = false;
+  bool forked_ = false;
+  std::mutex mutex_;
+  std::unique_ptr<Captures> captures_;
+  std::vector<Watcher*> watchers_;
+  bool simulated_ = false;
+  std::optional<std::string> device_limit_;
+};
+
+extern Process& process;
+
+[[noreturn, gnu::cold]] void unknown_pointer(Address address);
+
+}  // namespace vrampool::core

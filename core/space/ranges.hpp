@@ -1,0 +1,188 @@
+// Ranges of addresses, and bitmap bins that find a close fit among them in constant time. Plain arithmetic.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "base/sizes.hpp"
+
+namespace vrampool::core {
+
+using Address = uintptr_t;
+// Time as fences cut it: a free is stamped with the epoch that the next fence will close.
+using Epoch = uint64_t;
+
+constexpr size_t kAlignment = 512;
+// The driver charges per page, so smaller pages slow growth down; larger ones waste more at each block's end.
+constexpr size_t kPageSize = 4 * kMiB;
+// Requests up to this share pages of their own, so that they can't pin the pages of large blocks.
+constexpr size_t kLargestSmall = kMiB;
+// 32 rows of 32 bins reach this far.
+constexpr size_t kSizeBound = size_t{1} << 45;
+
+struct Lane;
+
+struct Range {
+  enum class State : uint8_t {
+    free,
+    live,
+    just_freed,  // still whole, and still in the block table
+    on_loan,     // freed here, but another process still uses it
+    carved       // a page of small blocks, or a part of a stitched block
+  };
+
+  Address start = 0;
+  size_t size = 0;
+  // Neighbours by address. A chain ends where a slab, or a page of small blocks, ends.
+  Range *before = nullptr, *after = nullptr;
+  // Free: the bin's list. Live: `next` is the block table's chain, and `previous` a stitched block's first
+  // part. A part: `next` is the next part.
+  Range *previous = nullptr, *next = nullptr;
+  // Free: where it lies. Live: where it will go.
+  Lane* lane = nullptr;
+  Epoch freed_in = 0;
+  uint16_t bin = 0;
+  State state = State::carved;
+  uint8_t owner = 0;
+  bool small = false;
+  bool stitched = false;
+  bool shared = false;  // also used on streams other than its own
+
+  Address end() const { return start + size; }
+};
+
+// Recycles Range objects, so that freeing a block never allocates.
+class RangeStore {
+ public:
+  // After this, `count` calls of make() can't fail.
+  void prepare(size_t count) {
+    while (spare_count_ < count) [[unlikely]]
+      add_chunk();
+  }
+
+  Range* make(Address start, size_t size) {
+    prepare(1);
+    Range* range = spare_;
+    spare_ = range->next;
+    --spare_count_;
+    *range = {.start = start, .size = size};
+    return range;
+  }
+
+  void recycle(Range* range) {
+    range->next = spare_;
+    spare_ = range;
+    ++spare_count_;
+  }
+
+  // Cuts at `address`, and returns the upper part as a twin of the lower.
+  Range* split(Range* range, Address address) {
+    Range* upper = make(address, range->end() - address);
+    upper->small = range->small;
+    upper->lane = range->lane;
+    upper->freed_in = range->freed_in;
+    upper->before = range;
+    upper->after = range->after;
+    if (range->after) range->after->before = upper;
+    range->after = upper;
+    range->size -= upper->size;
+    return upper;
+  }
+
+  void swallow_next(Range* range) {
+    Range* upper = range->after;
+    range->size += upper->size;
+    if (upper->freed_in > range->freed_in) range->freed_in = upper->freed_in;
+    range->after = upper->after;
+    if (range->after) range->after->before = range;
+    recycle(upper);
+  }
+
+ private:
+  using Chunk = std::array<Range, 256>;
+
+  [[gnu::noinline]] void add_chunk() {
+    for (Range& range : *chunks_.emplace_back(std::make_unique<Chunk>())) recycle(&range);
+  }
+
+  Range* spare_ = nullptr;
+  size_t spare_count_ = 0;
+  std::vector<std::unique_ptr<Chunk>> chunks_;
+};
+
+// 32 bins per power of two, so sizes in one bin differ by at most 3%.
+class Bins {
+ public:
+  void insert(Range* range) {
+    unsigned bin = bin_of(range->size);
+    range->bin = static_cast<uint16_t>(bin);
+    range->previous = nullptr;
+    range->next = heads_[bin];
+    if (range->next) range->next->previous = range;
+    heads_[bin] = range;
+    columns_[bin / 32] |= 1u << bin % 32;
+    rows_ |= 1u << bin / 32;
+  }
+
+  void remove(Range* range) {
+    if (range->next) range->next->previous = range->previous;
+    if (range->previous) {
+      range->previous->next = range->next;
+      return;
+    }
+    unsigned bin = range->bin;
+    if ((heads_[bin] = range->next)) return;
+    if (!(columns_[bin / 32] &= ~(1u << bin % 32))) rows_ &= ~(1u << bin / 32);
+  }
+
+  // Looks in the request's own bin first: tensors mostly want a hole of exactly their size.
+  Range* find(size_t size) const {
+    unsigned bin = bin_of(size);
+    Range *best = nullptr, *range = heads_[bin];
+    for (int looks = 0; range && looks < kMostLooks; ++looks, range = range->next) {
+      if (range->size == size) return range;
+      if (range->size > size && (!best || range->size < best->size)) best = range;
+    }
+    return best ? best : first_above(bin);
+  }
+
+  // `visit` may not change the bins.
+  template <class Visit>
+  void for_each(size_t least, Visit visit) const {
+    unsigned bin = bin_of(least);
+    for (Range* head = heads_[bin] ? heads_[bin] : first_above(bin); head; head = first_above(head->bin))
+      for (Range* range = head; range; range = range->next)
+        if (range->size >= least) visit(range);
+  }
+
+ private:
+  static constexpr int kMostLooks = 8;
+
+  static unsigned bin_of(size_t size) {
+    size_t units = size / kAlignment;
+    auto shift = static_cast<unsigned>(std::bit_width(units | 32)) - 6;
+    return shift * 32 + static_cast<unsigned>(units >> shift);
+  }
+
+  Range* first_above(unsigned bin) const {
+    unsigned row = bin / 32;
+    uint32_t columns = columns_[row] & ~1u << bin % 32;
+    if (!columns) {
+      uint32_t rows = rows_ & ~1u << row;
+      if (!rows) return nullptr;
+      row = std::countr_zero(rows);
+      columns = columns_[row];
+    }
+    return heads_[row * 32 + std::countr_zero(columns)];
+  }
+
+  uint32_t rows_ = 0;
+  std::array<uint32_t, 32> columns_{};
+  std::array<Range*, 32 * 32> heads_{};
+};
+
+}  // namespace vrampool::core

@@ -1,0 +1,40 @@
+// Where a pool's memory comes from and goes back to: mapped pages, or plain slabs.
+#pragma once
+
+#include "driver/driver.hpp"
+#include "space/free_space.hpp"
+
+namespace vrampool::core {
+
+struct Need {
+  size_t size;
+  bool for_small_blocks;     // a page of them
+  Lane& lane;                // taken from, beside the clean lane
+  size_t room;               // the most that the pool may grow by
+  size_t lean_size;          // up to this size, the pool is lean enough to grow rather than stitch
+  uint64_t bytes_requested;  // so far
+};
+
+// Calls that reach the driver need a DeviceScope.
+class Supply {
+ public:
+  virtual ~Supply() = default;
+
+  virtual size_t reserved() const = 0;
+  // From the holes that there are, with no driver call. Null if there is none.
+  virtual Range* reuse(const Need& need) = 0;
+  // With the driver's help. Null if neither the room nor the device allows it.
+  virtual Range* obtain(const Need& need) = 0;
+  // Adds at least this much clean memory. False if neither the room nor the device allows it.
+  virtual bool grow(size_t bytes, size_t room) = 0;
+  // Gives clean memory back until at most `target` bytes are reserved, but never fewer than `floor`.
+  virtual void shrink(size_t target, size_t floor) = 0;
+
+  // The rest matters only where there are views and per-page access.
+  virtual void take_apart(Range*, Lane&, Epoch) {}
+  virtual bool wants_tidying() const { return false; }
+  virtual void tidy(Epoch /*finished*/, Epoch /*now*/, bool /*graphs_hold_memory*/) {}
+  virtual void open_to(int /*device*/) {}
+};
+
+}  // namespace vrampool::core
