@@ -21,7 +21,7 @@ class Allocation {
   // While the object lives so does its stream, which the pool may then ask about captures at any time.
   void keep_stream(nb::object owner, Stream handle) {
     if (handle > kPerThreadStream)
-      process.captures().watch(handle, pool_.kind == Kind::pinned ? process.current_device() : pool_.device);
+      process.captures().track(handle, pool_.kind == Kind::pinned ? process.current_device() : pool_.device);
     kept_ = std::move(owner);
     kept_handle_ = handle;
   }
@@ -89,7 +89,7 @@ class Allocation {
   }
 
   void forget_stream() noexcept {
-    if (kept_handle_ > kPerThreadStream && !process.is_forked()) process.captures().unwatch(kept_handle_);
+    if (kept_handle_ > kPerThreadStream && !process.is_forked()) process.captures().untrack(kept_handle_);
     kept_handle_ = 0;
     park_at_exit([stream = kept_.release().ptr()] { Py_XDECREF(stream); });  // its finaliser may run
   }

@@ -48,7 +48,7 @@ struct PoolName {
   Pool* operator->() const { return &process.pool(kind, device); }
 };
 
-std::string find_place(bool may_take_gil);
+std::string find_line(bool may_take_gil);
 void set_python_error(const Error& error);
 
 void bind_pool(nb::module_& module);
@@ -59,7 +59,7 @@ void bind_host_memory(nb::module_& module);
 void bind_access_order(nb::module_& module);
 void bind_fallback(nb::module_& module);
 void bind_sharing(nb::module_& module);
-void bind_watchers(nb::module_& module);
+void bind_observers(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_cupy_hook(nb::module_& module);
 void bind_torch_hooks(nb::module_& module);

@@ -6,11 +6,11 @@ namespace {
 
 // Hints are dropped where the device takes none, as they change no result.
 template <class Hint>
-void give_hint(int device, int place, Hint hint) {
+void give_hint(int device, int location, Hint hint) {
   Driver& driver = process.driver();
   DeviceScope scope(driver, device);
   if (driver.has_concurrent_managed_access(device) &&
-      (place == kHost || driver.has_concurrent_managed_access(place)))
+      (location == kHost || driver.has_concurrent_managed_access(location)))
     hint(driver);
 }
 
@@ -46,11 +46,11 @@ class PageLock {
 }  // namespace
 
 void bind_host_memory(nb::module_& module) {
-  nb::class_<Placement>(module, "Placement")
-      .def_ro("kind", &Placement::kind)
-      .def_ro("device", &Placement::device)
-      .def_ro("for_kernels", &Placement::for_kernels)
-      .def_ro("range_start", &Placement::range_start);
+  nb::class_<PointerInfo>(module, "PointerInfo")
+      .def_ro("kind", &PointerInfo::kind)
+      .def_ro("device", &PointerInfo::device)
+      .def_ro("for_kernels", &PointerInfo::for_kernels)
+      .def_ro("range_start", &PointerInfo::range_start);
   module.def("locate", [](Address address) { return process.locate(address); });
   module.def("device_in_use", [] { return device_in_use(process.driver()); });
 
@@ -70,14 +70,14 @@ void bind_host_memory(nb::module_& module) {
       .value("unset_accessed_by", Advice::unset_accessed_by);
   module.def(
       "prefetch",
-      [](int device, Address start, size_t size, int place, Stream stream) {
-        give_hint(device, place, [&](Driver& driver) { driver.prefetch(start, size, place, stream); });
+      [](int device, Address start, size_t size, int location, Stream stream) {
+        give_hint(device, location, [&](Driver& driver) { driver.prefetch(start, size, location, stream); });
       },
       WithoutGil());
   module.def(
       "advise",
-      [](int device, Address start, size_t size, Advice advice, int place) {
-        give_hint(device, place, [&](Driver& driver) { driver.advise(start, size, advice, place); });
+      [](int device, Address start, size_t size, Advice advice, int location) {
+        give_hint(device, location, [&](Driver& driver) { driver.advise(start, size, advice, location); });
       },
       WithoutGil());
 }

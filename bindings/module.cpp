@@ -120,7 +120,7 @@ NB_MODULE(_core, module) {
   bind_access_order(module);
   bind_fallback(module);
   bind_sharing(module);
-  bind_watchers(module);
+  bind_observers(module);
   bind_dlpack(module);
   bind_cupy_hook(module);
   bind_torch_hooks(module);

@@ -98,7 +98,7 @@ void bind_streams(nb::module_& module) {
       },
       WithoutGil());
 
-  // For after a failure, when no event may be had. It does nothing where it would spoil a capture.
+  // For after a failure, when no event may be had. It does nothing where it would invalidate a capture.
   module.def(
       "synchronize",
       [](int device, Stream stream) {

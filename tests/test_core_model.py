@@ -34,7 +34,7 @@ SAFETY_CHECKS = {
         "return false; return",
         "invalid",
     ),
-    "no page twice in a block": ("views.cpp", "if (at <= first) return", "return", "same bytes twice"),
+    "no page twice in a block": ("aliases.cpp", "if (at <= first) return", "return", "same bytes twice"),
 }
 
 

@@ -29,14 +29,14 @@ struct DeviceMemory {
 };
 
 // What the driver knows of an address.
-struct Placement {
+struct PointerInfo {
   std::optional<Kind> kind;  // none for pageable host memory
   int device = 0;
   Address for_kernels = 0;
   Address range_start = 0;  // of the driver's allocation, or of what was registered
 };
 
-// As a place for managed memory, beside the devices' numbers.
+// As a location for managed memory, beside the devices' numbers.
 constexpr int kHost = -1;
 
 // In the driver's order.
@@ -72,7 +72,7 @@ class Driver {
   virtual void before_fork() {}
   virtual void after_fork(bool /*in_child*/) {}
 
-  // Any thread may ask these about a live stream. Asking a capturing one for its id spoils the capture.
+  // Any thread may ask these about a live stream. Asking a capturing one for its id invalidates the capture.
   virtual uint64_t stream_id(Stream stream) = 0;
   virtual bool is_capturing(Stream stream) = 0;
 
@@ -100,15 +100,15 @@ class Driver {
   // Waits for running kernels.
   virtual void free_slab(Kind kind, Address start, size_t size) = 0;
 
-  virtual Placement locate(Address address) = 0;
+  virtual PointerInfo locate(Address address) = 0;
   virtual void lock_pages(Address start, size_t size) = 0;
   virtual void unlock_pages(Address start) = 0;
-  virtual void prefetch(Address start, size_t size, int place, Stream stream) = 0;
-  virtual void advise(Address start, size_t size, Advice advice, int place) = 0;
+  virtual void prefetch(Address start, size_t size, int location, Stream stream) = 0;
+  virtual void advise(Address start, size_t size, Advice advice, int location) = 0;
 
   // The driver's own pool, behind cudaMallocAsync.
   virtual DefaultPoolUsage default_pool_usage(int device) = 0;
-  // Waits for running kernels, which would spoil a capture.
+  // Waits for running kernels, which would invalidate a capture.
   virtual void trim_default_pool(int device) = 0;
 
   virtual Stream create_stream() = 0;
@@ -119,7 +119,7 @@ class Driver {
 
   virtual Event record_event(Stream stream) = 0;
   virtual void record_again(Event event, Stream stream) = 0;
-  // Covers the work queued on all of the device's streams. Returns 0 if a capture is open, having spoilt it.
+  // Covers the work queued on all of the device's streams. Returns 0 if a capture is open, having invalidated it.
   virtual Event record_device_event() = 0;
   virtual bool has_finished(Event event) = 0;
   virtual void wait_on_host(Event event) = 0;

@@ -55,7 +55,7 @@ void Guards::report(const Origin& block, ptrdiff_t first, ptrdiff_t last) {
                           : "bytes " + std::to_string(first) + " to " + std::to_string(last) + " were";
   last_report = "overrun: " + bytes + " written, outside the block of " + std::to_string(block.size) +
                 " bytes at " + format_address(block.start) + ", which " + owners_.name(block.owner) +
-                " made " + (block.place.empty() ? "outside Python" : "at " + block.place);
+                " made " + (block.line.empty() ? "outside Python" : "at " + block.line);
   std::ranges::replace_if(last_report, [](unsigned char c) { return c < ' '; }, ' ');
   std::fprintf(stderr, "vrampool: %s\n", last_report.c_str());
 }

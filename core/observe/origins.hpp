@@ -1,4 +1,4 @@
-// Where each live block came from, for those made since the watching began.
+// Where each live block came from, for those made since the observing began.
 #pragma once
 
 #include <mutex>
@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "observe/watcher.hpp"
+#include "observe/observer.hpp"
 
 namespace vrampool::core {
 
@@ -16,20 +16,20 @@ struct Origin {
   Address start;
   size_t size;
   Owner owner;
-  std::string place;
+  std::string line;
 };
 
-class Origins final : public Watcher {
+class Origins final : public Observer {
  public:
-  bool wants_places() const override { return true; }
+  bool wants_lines() const override { return true; }
 
   void allocated(const PoolEvent& event) noexcept override {
     std::lock_guard lock(mutex_);
     try {
       live_[event.start] = {event.kind, event.device, event.start,
-                            event.size, event.owner,  std::string(event.place)};
+                            event.size, event.owner,  std::string(event.line)};
     } catch (const std::bad_alloc&) {
-      // The block goes unwatched, rather than the program without it.
+      // The block goes unobserved, rather than the program without it.
     }
   }
 

@@ -37,8 +37,8 @@ void append_field(std::string& text, std::string_view field) {
 
 }  // namespace
 
-Recorder::Recorder(std::string path, bool with_places, bool lazily, const Owners& owners)
-    : path_(std::move(path)), with_places_(with_places), owners_(owners) {
+Recorder::Recorder(std::string path, bool with_lines, bool lazily, const Owners& owners)
+    : path_(std::move(path)), with_lines_(with_lines), owners_(owners) {
   if (lazily) return;
   std::lock_guard lock(mutex_);
   open();
@@ -108,7 +108,7 @@ void Recorder::format_row(Action action, const PoolEvent& event, uint64_t micros
   if (action != Action::reserved) append_field(rows_, owners_.name(event.owner));
   append_number(rows_ += ',', event.kind == Kind::pinned ? 0 : static_cast<uint64_t>(event.device));
   rows_ += kKinds[static_cast<int>(event.kind)];
-  if (with_places_) append_field(rows_, event.place);
+  if (with_lines_) append_field(rows_, event.line);
   rows_ += '\n';
 }
 

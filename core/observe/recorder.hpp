@@ -6,24 +6,24 @@
 #include <mutex>
 #include <thread>
 
-#include "observe/watcher.hpp"
+#include "observe/observer.hpp"
 
 namespace vrampool::core {
 
-class Recorder final : public Watcher {
+class Recorder final : public Observer {
  public:
   struct Taken : Error {
     using Error::Error;
   };
 
   // With `lazily`, a process that never allocates leaves no file.
-  Recorder(std::string path, bool with_places, bool lazily, const Owners& owners);
+  Recorder(std::string path, bool with_lines, bool lazily, const Owners& owners);
   ~Recorder() override;
 
   // Throws if any row could not be written. False if there is no file.
   bool finish();
 
-  bool wants_places() const override { return with_places_; }
+  bool wants_lines() const override { return with_lines_; }
   void allocated(const PoolEvent& event) noexcept override { add_row(Action::allocate, event); }
   void found(const PoolEvent& event) noexcept override { add_row(Action::allocate, event); }
   void freed(const PoolEvent& event) noexcept override { add_row(Action::free, event); }
@@ -41,7 +41,7 @@ class Recorder final : public Watcher {
   void stop();
 
   const std::string path_;
-  const bool with_places_;
+  const bool with_lines_;
   const Owners& owners_;
   const Clock::time_point began_ = Clock::now();
 

@@ -16,14 +16,14 @@ void Captures::withdraw(Stream stream) {
                 [&](const Announcement& announcement) { return announcement.stream.handle == stream; });
 }
 
-void Captures::watch(Stream stream, int device) {
+void Captures::track(Stream stream, int device) {
   std::lock_guard lock(mutex_);
-  ++watched_.try_emplace(stream, Watch{device}).first->second.count;
+  ++tracked_.try_emplace(stream, Tracked{device}).first->second.count;
 }
 
-void Captures::unwatch(Stream stream) {
+void Captures::untrack(Stream stream) {
   std::lock_guard lock(mutex_);
-  if (--watched_[stream].count == 0) watched_.erase(stream);
+  if (--tracked_[stream].count == 0) tracked_.erase(stream);
 }
 
 std::shared_ptr<Capture> Captures::notice(StreamRef stream, int device) {
@@ -31,9 +31,9 @@ std::shared_ptr<Capture> Captures::notice(StreamRef stream, int device) {
   return find_or_join(stream, device);
 }
 
-void Captures::notice_watched() {
+void Captures::notice_tracked() {
   std::lock_guard lock(mutex_);
-  for (auto [stream, watch] : watched_) find_or_join({stream, StreamRef::Life::passing}, watch.device);
+  for (auto [stream, track] : tracked_) find_or_join({stream, StreamRef::Life::passing}, track.device);
 }
 
 CaptureList Captures::open() {
@@ -69,8 +69,8 @@ std::shared_ptr<Capture> Captures::find_or_join(StreamRef stream, int device) {
 
 bool Captures::any_is_open() {
   drop_ended();
-  auto is_capturing = [&](const auto& watched) { return driver_.is_capturing(watched.first); };
-  return !open_.empty() || !announced_.empty() || std::ranges::any_of(watched_, is_capturing) ||
+  auto is_capturing = [&](const auto& tracked) { return driver_.is_capturing(tracked.first); };
+  return !open_.empty() || !announced_.empty() || std::ranges::any_of(tracked_, is_capturing) ||
          driver_.blocking_stream_is_capturing();
 }
 
@@ -78,7 +78,7 @@ void Captures::drop_ended() {
   std::erase_if(open_, [&](const std::shared_ptr<Capture>& capture) {
     DeviceScope scope(driver_, capture->device);
     if (driver_.is_capturing(capture->witness)) {
-      // A lasting stream may be in its next capture by now. 0 is one that is spoilt, but still open.
+      // A lasting stream may be in its next capture by now. 0 is one that is invalidated, but still open.
       uint64_t id = driver_.capture_id(capture->witness);
       return id != 0 && id != capture->id;
     }

@@ -1,6 +1,6 @@
-// What the process knows of graph captures. A device-wide fence would spoil an open one, and memory that
+// What the process knows of graph captures. A device-wide fence would invalidate an open one, and memory that
 // a graph has seen must stay put until the graph is gone.
-// Asking a capturing stream for its id or its context can spoil the capture too, so callers say the device.
+// Asking a capturing stream for its id or its context can invalidate the capture too, so callers say the device.
 #pragma once
 
 #include <atomic>
@@ -50,13 +50,13 @@ class Captures {
   // This thread is about to begin a capture on the stream, which stays alive until withdraw().
   void announce(StreamRef stream, int device);
   void withdraw(Stream stream);
-  // A stream to be asked before every fence. It stays alive until as many calls of unwatch().
-  void watch(Stream stream, int device);
-  void unwatch(Stream stream);
+  // A stream to be asked before every fence. It stays alive until as many calls of untrack().
+  void track(Stream stream, int device);
+  void untrack(Stream stream);
 
   // The capture that the stream is in, if any.
   std::shared_ptr<Capture> notice(StreamRef stream, int device);
-  void notice_watched();
+  void notice_tracked();
   CaptureList open();
   bool has_seen_any() const { return has_seen_any_; }
 
@@ -85,7 +85,7 @@ class Captures {
     bool was_due = false;
   };
 
-  struct Watch {
+  struct Tracked {
     int device;
     size_t count = 0;
   };
@@ -98,7 +98,7 @@ class Captures {
   std::mutex mutex_;
   std::atomic<bool> alert_ = false, has_seen_any_ = false;
   std::vector<Announcement> announced_;
-  std::map<Stream, Watch> watched_;
+  std::map<Stream, Tracked> tracked_;
   CaptureList open_;
 };
 

@@ -27,7 +27,7 @@ Lane& Lanes::of_stream(StreamKey key) {
   if (auto known = lasting_.find(key); known != lasting_.end()) return *known->second;
   // By its id, so that a library that can't vouch for the stream shares the lane.
   StreamKey by_id = driver_.stream_id(key) | kKeyOfId;
-  captures_.watch(key, device_);
+  captures_.track(key, device_);
   Lane& lane = of_stream(by_id);
   streams_[by_id].lasting = true;
   return *(lasting_[key] = &lane);
@@ -61,16 +61,16 @@ void Lanes::release_dead_graphs(Epoch now) {
 
 void Lanes::collect(Epoch finished) {
   for_each_unheld([&](Lane& lane) { space_.move(lane, space_.clean, finished); });
-  put_empty_to_sleep();
+  unlink_empty();
 }
 
-void Lanes::put_empty_to_sleep() {
-  for (Lane** link = &space_.awake; Lane* lane = *link;) {
-    lane->is_dormant = lane->bytes == 0;
-    if (lane->is_dormant)
-      *link = lane->next_awake;
+void Lanes::unlink_empty() {
+  for (Lane** link = &space_.active; Lane* lane = *link;) {
+    lane->is_idle = lane->bytes == 0;
+    if (lane->is_idle)
+      *link = lane->next_active;
     else
-      link = &lane->next_awake;
+      link = &lane->next_active;
   }
 }
 
@@ -105,7 +105,7 @@ bool Lanes::any_graph_is_alive() const {
 }
 
 void Lanes::sweep() {
-  put_empty_to_sleep();
+  unlink_empty();
   std::erase_if(streams_,
                 [](const auto& entry) { return !entry.second.lasting && is_empty(entry.second.lane); });
   held_.remove_if([](const HeldLane& held) { return is_empty(held.lane); });

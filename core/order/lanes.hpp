@@ -69,7 +69,7 @@ class Lanes {
   static constexpr size_t kRoomyCount = 64;
 
   struct StreamLane {
-    StreamLane() { lane.is_dormant = true; }
+    StreamLane() { lane.is_idle = true; }
     Lane lane;
     bool lasting = false;
   };
@@ -78,14 +78,14 @@ class Lanes {
     CaptureList graphs;
   };
 
-  void put_empty_to_sleep();
+  void unlink_empty();
   Lane& held_by(CaptureList graphs, StreamKey stream);
 
   template <class Visit>
   void for_each_unheld(Visit visit) {
     visit(parked);
     visit(streamless);
-    for (Lane* lane = space_.awake; lane; lane = lane->next_awake) visit(*lane);
+    for (Lane* lane = space_.active; lane; lane = lane->next_active) visit(*lane);
   }
 
   Driver& driver_;

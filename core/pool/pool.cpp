@@ -13,7 +13,7 @@ Pool::Pool(const Setting& setting)
   current_lane_ = &lanes_.streamless;
   ++current_lane_->blocks;
   if (setting.has_guards) guards_ = std::make_unique<Guards>(driver_, captures_, setting.owners);
-  note_watchers();
+  note_observers();
 }
 
 [[gnu::noinline]] Range* Pool::place(Lock& lock, Request request, Lane& lane) {
@@ -92,7 +92,7 @@ inline auto Pool::observe(StreamRef stream) -> Sighting {
 // In a capture, only the handle tells streams apart. So one that may die, and pass its handle on, reuses
 // nothing, but for the first that was seen, which is nearly always the one that began the capture.
 auto Pool::observe_capturing(StreamRef stream, std::shared_ptr<Capture>* found) -> Sighting {
-  // There is none if the capture is spoilt already: then no graph will ever know the block.
+  // There is none if the capture is invalidated already: then no graph will ever know the block.
   auto capture =
       captures_.notice(stream, found && is_device_memory() ? setting_.device : device_in_use(driver_));
   if (found) *found = capture;
@@ -111,8 +111,8 @@ bool Pool::is_own_stream(const Range* block, Sighting stream) {
 
 inline void Pool::strike_off(const Range* block) {
   ledger_.remove(block->owner, as_seen(block).size);
-  for (Watcher* watcher : watchers_) [[unlikely]]
-    watcher->freed(event_for(block));
+  for (Observer* observer : observers_) [[unlikely]]
+    observer->freed(event_for(block));
 }
 
 bool Pool::free_carefully(Address start, StreamRef stream, bool has_looked_for_captures) {
@@ -130,7 +130,7 @@ bool Pool::free_carefully(Address start, StreamRef stream, bool has_looked_for_c
                  (stream.life == StreamRef::Life::own || is_own_stream(block, seen));
   if (!ordered && block->lane->stream && stream.life != StreamRef::Life::own && !has_looked_for_captures) {
     lock.unlock();  // the block's own stream, which this caller did not name, may be capturing
-    captures_.notice_watched();
+    captures_.notice_tracked();
     return free_carefully(start, stream, true);
   }
   if (!ordered || !open.empty()) [[unlikely]] {

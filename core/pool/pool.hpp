@@ -1,6 +1,6 @@
 // One kind of memory on one device: the policy, the lock and the counters.
 // pool.cpp serves from what is at hand, pool_shortage.cpp finds room, pool_control.cpp sizes and reports,
-// and pool_watching.cpp serves with watchers or guards.
+// and pool_watching.cpp serves with observers or guards.
 #pragma once
 
 #include <optional>
@@ -52,7 +52,7 @@ class Pool {
     size_t capacity;  // of the device, or of the host
     size_t limit;
     void (*relieve)();  // asks libraries to free what they can; runs outside the lock
-    std::string (*find_place)(
+    std::string (*find_line)(
         bool may_take_gil);  // the calling thread's line of Python; runs outside the lock
     bool has_guards;
   };
@@ -74,8 +74,8 @@ class Pool {
   std::optional<Block> begin_loan(Address inside);
   void end_loan(Address start);
 
-  void watch(Watcher& watcher);
-  void stop_watching(Watcher& watcher);
+  void add_observer(Observer& observer);
+  void remove_observer(Observer& observer);
 
   void reserve(size_t bytes);
   size_t limit();
@@ -176,7 +176,7 @@ class Pool {
   // pool_watching.cpp
   [[gnu::noinline]] Address allocate_unusual(Request request);
   void check_guards(Address start);
-  void note_watchers();
+  void note_observers();
   PoolEvent event_for(const Range* block) const;
   void recount();
 
@@ -193,10 +193,10 @@ class Pool {
   Lane* current_lane_;
   Driver& driver_;
   Captures& captures_;
-  // Sizes from 1 to this take the fast path. It is 0 while there are watchers or guards.
+  // Sizes from 1 to this take the fast path. It is 0 while there are observers or guards.
   std::atomic<size_t> usual_sizes_ = 0;
   const size_t guard_;
-  std::vector<Watcher*> watchers_;
+  std::vector<Observer*> observers_;
   const Setting setting_;
   const bool has_peers_;
   int context_device_ = setting_.device;
@@ -216,7 +216,7 @@ class Pool {
   CountedDriver counted_{driver_};
   std::unordered_map<const Range*, size_t> loans_;
   size_t on_loan_ = 0;  // bytes that are freed
-  std::atomic<bool> wants_places_ = false;
+  std::atomic<bool> wants_lines_ = false;
   std::unique_ptr<Guards> guards_;
   std::vector<int> peers_;
   std::unique_ptr<Supply> supply_;  // made on first use, since it needs a context

@@ -11,7 +11,7 @@ namespace vrampool::core {
   // The host touches the other kinds at once, so no stream's order can vouch for them.
   StreamKey key = is_device_memory() ? key_of(request.stream, driver_) : 0;
   Lock lock(lock_);
-  if (!watchers_.empty()) [[unlikely]] {  // one came while this thread waited for the lock
+  if (!observers_.empty()) [[unlikely]] {  // one came while this thread waited for the lock
     lock.unlock();
     return allocate_unusual(request);
   }
@@ -40,7 +40,7 @@ namespace vrampool::core {
     Range* block = blocks_.find(start);
     if (!block || block->state != Range::State::live) return false;
     bool is_on_current_lane = key == current_key_ && block->lane == current_lane_;
-    if (!block->shared && block->lane->stream && watchers_.empty() &&
+    if (!block->shared && block->lane->stream && observers_.empty() &&
         (is_own || is_on_current_lane || is_own_stream(block, {key}))) [[likely]] {
       ledger_.remove(block->owner, block->size);
       retire_recent();

@@ -34,7 +34,7 @@ Driver& Process::driver() {
     throw Error(VRAMPOOL_DRIVER_ERROR,
                 "this process was forked after its parent began to use the GPU, so it can't use it. Start it "
                 "with the 'spawn' or 'forkserver' method");
-  watch_forks();
+  handle_forks();
   std::lock_guard lock(mutex_);
   if (!driver_) {
     std::unique_ptr<Driver> driver = open_driver();
@@ -51,7 +51,7 @@ std::unique_ptr<Driver> Process::open_driver() {
 }
 
 // The child forgets the pools without touching them: another thread may have been in the middle of a call.
-void Process::watch_forks() {
+void Process::handle_forks() {
   auto before = [] {
     process.mutex_.lock();
     if (Driver* driver = process.driver_) driver->before_fork();
@@ -65,7 +65,7 @@ void Process::watch_forks() {
       driver->after_fork(true);
       process.forked_ = true;
     }
-    process.watchers_.clear();
+    process.observers_.clear();
     for (auto& pool : process.pools_) pool = nullptr;
     for (auto& pools_of_kind : process.table_)
       for (auto& pool : pools_of_kind) pool = nullptr;
@@ -97,7 +97,7 @@ Pool& Process::find_or_make(Kind kind, int device) {
   auto& row = table_[static_cast<int>(kind)];
   if (Pool* pool = row[device]) return *pool;
   auto* pool = new Pool(setting_for(kind, device));
-  for (Watcher* watcher : watchers_) pool->watch(*watcher);
+  for (Observer* observer : observers_) pool->add_observer(*observer);
   *std::ranges::find(pools_, nullptr, [](const auto& entry) { return entry.load(); }) = pool;
   if (kind == Kind::pinned)
     std::fill_n(row, std::min(driver().device_count(), kMostDevices), pool);
@@ -126,7 +126,7 @@ Pool::Setting Process::setting_for(Kind kind, int device) {
           capacity,
           limit,
           relieve,
-          find_place,
+          find_line,
           environment::wants_guards()};
 }
 
@@ -167,7 +167,7 @@ auto Process::find(Address address, Match match) -> std::optional<Found> {
   return found;
 }
 
-Placement Process::locate(Address address) {
+PointerInfo Process::locate(Address address) {
   DeviceScope scope(driver(), device_in_use(driver()));
   return driver().locate(address);
 }
@@ -209,21 +209,21 @@ void Process::relieve() {
   relieving = false;
 }
 
-void Process::watch(Watcher& watcher) {
-  watch_forks();
+void Process::add_observer(Observer& observer) {
+  handle_forks();
   std::lock_guard lock(mutex_);
-  watchers_.push_back(&watcher);
-  for_each_pool([&](Pool& pool) { pool.watch(watcher); });
+  observers_.push_back(&observer);
+  for_each_pool([&](Pool& pool) { pool.add_observer(observer); });
 }
 
-void Process::stop_watching(Watcher& watcher) {
+void Process::remove_observer(Observer& observer) {
   std::lock_guard lock(mutex_);
-  std::erase(watchers_, &watcher);
-  for_each_pool([&](Pool& pool) { pool.stop_watching(watcher); });
+  std::erase(observers_, &observer);
+  for_each_pool([&](Pool& pool) { pool.remove_observer(observer); });
 }
 
-std::string Process::find_place(bool may_take_gil) {
-  auto* finder = process.place_finder.load();
+std::string Process::find_line(bool may_take_gil) {
+  auto* finder = process.line_finder.load();
   return finder ? finder(may_take_gil) : "";
 }
 

@@ -66,7 +66,7 @@ class Process {
   };
   std::optional<Found> find(Address address, Match match);
 
-  Placement locate(Address address);
+  PointerInfo locate(Address address);
 
   // A size or a percentage for every device pool, present and future. If one refuses, none changes.
   void limit_devices(const std::string& text);
@@ -74,11 +74,11 @@ class Process {
   // Called, outside every lock, before a pool reports that it is out of memory.
   void add_relief(void (*relieve)());
 
-  // Of every pool, present and future. A forked child has no watchers.
-  void watch(Watcher& watcher);
-  void stop_watching(Watcher& watcher);
+  // Of every pool, present and future. A forked child has no observers.
+  void add_observer(Observer& observer);
+  void remove_observer(Observer& observer);
   // Set by the Python module.
-  std::atomic<std::string (*)(bool may_take_gil)> place_finder = nullptr;
+  std::atomic<std::string (*)(bool may_take_gil)> line_finder = nullptr;
 
   // A capture is about to begin on this stream, from this thread.
   void announce_capture(StreamRef stream, int device);
@@ -93,8 +93,8 @@ class Process {
   void connect_peers(Pool& pool);
   std::unique_ptr<Driver> open_driver();
   static void relieve();
-  static std::string find_place(bool may_take_gil);
-  static void watch_forks();
+  static std::string find_line(bool may_take_gil);
+  static void handle_forks();
 
   std::atomic<Pool*> pools_[kKinds * kMostDevices + 1] = {};  // oldest first
   std::atomic<Pool*> table_[kKinds][kMostDevices] = {};
@@ -104,7 +104,7 @@ class Process {
   bool forked_ = false;
   std::mutex mutex_;
   std::unique_ptr<Captures> captures_;
-  std::vector<Watcher*> watchers_;
+  std::vector<Observer*> observers_;
   bool simulated_ = false;
   std::optional<std::string> device_limit_;
 };

@@ -17,9 +17,9 @@ struct Lane {
   size_t blocks = 0;  // that will come to it when they are freed
   Epoch last_free = 0;
   bool held = false;  // by graphs
-  // Only a stream's lane is ever dormant: it is empty, and off the list of those that are awake.
-  bool is_dormant = false;
-  Lane* next_awake = nullptr;
+  // Only a stream's lane is ever idle: it is empty, and off the list of those that are active.
+  bool is_idle = false;
+  Lane* next_active = nullptr;
   std::array<Bins, 2> by_class;
 };
 
@@ -40,7 +40,7 @@ class FreeSpace {
   // All work on its ranges has finished, so anyone may take them.
   Lane clean;
   // The streams' lanes that may have ranges. A program can have thousands that don't.
-  Lane* awake = nullptr;
+  Lane* active = nullptr;
 
   // Takes the front of a free range.
   Range* take(Range* range, size_t size) {
@@ -63,7 +63,7 @@ class FreeSpace {
       store.swallow_next(range);
     }
     if (range->freed_in > lane.last_free) lane.last_free = range->freed_in;
-    // At once, so that a loop finds the pool as it left it, and meets its cached views again.
+    // At once, so that a loop finds the pool as it left it, and meets its cached aliases again.
     if (range->small && range->size == kPageSize) [[unlikely]]
       return close_small_page(range);
     list(range);
@@ -102,9 +102,9 @@ class FreeSpace {
     range->state = Range::State::free;
     range->lane->bins(range->small).insert(range);
     range->lane->bytes += range->size;
-    if (range->lane->is_dormant) [[unlikely]] {
-      range->lane->is_dormant = false;
-      range->lane->next_awake = std::exchange(awake, range->lane);
+    if (range->lane->is_idle) [[unlikely]] {
+      range->lane->is_idle = false;
+      range->lane->next_active = std::exchange(active, range->lane);
     }
   }
 

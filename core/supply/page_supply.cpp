@@ -7,7 +7,7 @@ namespace vrampool::core {
 Range* PageSupply::reuse(const Need& need) {
   std::vector<Hole> holes = space_.holes(need.lane, need.size);
   if (Range* range = space_.carve_best(holes, need.size, need.for_small_blocks)) return range;
-  return need.for_small_blocks ? nullptr : views_.reuse(holes, need.size);
+  return need.for_small_blocks ? nullptr : aliases_.reuse(holes, need.size);
 }
 
 Range* PageSupply::obtain(const Need& need) {
@@ -18,7 +18,7 @@ Range* PageSupply::obtain(const Need& need) {
   size_t shortfall = needed - std::min(needed, at_hand);
   if (auto plain = pages_.plan(need.size, need.lane)) {
     bool is_better = plain->pages <= shortfall || reserved() + plain->pages * kPageSize <= need.lean_size ||
-                     !views_.can_afford(needed, need.bytes_requested);
+                     !aliases_.can_afford(needed, need.bytes_requested);
     if (Range* range = is_better ? grow_in_place(need, *plain) : nullptr) return range;
   }
   // Growth with no more in use than before comes from scraps. A little extra spares a loop the next such
@@ -39,13 +39,13 @@ Range* PageSupply::stitch(const Need& need, size_t shortfall) {
   try {
     std::vector<Hole> holes = space_.holes(need.lane, need.size);
     Range* range = space_.carve_best(holes, need.size);
-    return range ? range : views_.stitch(holes, need.size);
+    return range ? range : aliases_.stitch(holes, need.size);
   } catch (const Error& error) {
     give_back(shortfall);
     pages_.chores.attempt();
     if (error.status != VRAMPOOL_OUT_OF_MEMORY) throw;
   }
-  views_.note_refusal();
+  aliases_.note_refusal();
   auto plain = pages_.plan(need.size, need.lane);
   return plain ? grow_in_place(need, *plain) : nullptr;
 }
@@ -71,15 +71,15 @@ void PageSupply::shrink(size_t target, size_t floor) {
 
 void PageSupply::give_back(size_t pages) {
   if (pages == 0) return;
-  pages_.chores.prepare(2 * pages + views_.most_chores());
+  pages_.chores.prepare(2 * pages + aliases_.most_chores());
   std::vector<bool> withdrawn = pages_.withdraw(pages);
-  views_.forget(withdrawn);
+  aliases_.forget(withdrawn);
   pages_.release(withdrawn);
 }
 
 void PageSupply::tidy(Epoch finished, Epoch now, bool graphs_hold_memory) {
-  if (!graphs_hold_memory) views_.release_holds(now);
-  views_.evict(finished);
+  if (!graphs_hold_memory) aliases_.release_holds(now);
+  aliases_.evict(finished);
   pages_.chores.attempt();
 }
 
@@ -88,7 +88,7 @@ void PageSupply::open_to(int device) {
   try {
     pages_.chores.finish();
     pages_.reopen();
-    views_.reopen();
+    aliases_.reopen();
   } catch (...) {
     pages_.remove_last_reader();
     throw;

@@ -2,22 +2,22 @@
 #pragma once
 
 #include "supply/supply.hpp"
-#include "supply/views.hpp"
+#include "supply/aliases.hpp"
 
 namespace vrampool::core {
 
 class PageSupply final : public Supply {
  public:
   PageSupply(CountedDriver& driver, FreeSpace& space, int device)
-      : driver_(driver), space_(space), pages_(driver, space, device), views_(driver, space, pages_) {}
+      : driver_(driver), space_(space), pages_(driver, space, device), aliases_(driver, space, pages_) {}
 
   size_t reserved() const override { return pages_.count() * kPageSize; }
   Range* reuse(const Need& need) override;
   Range* obtain(const Need& need) override;
   bool grow(size_t bytes, size_t room) override;
   void shrink(size_t target, size_t floor) override;
-  void take_apart(Range* block, Lane& lane, Epoch now) override { views_.take_apart(block, lane, now); }
-  bool wants_tidying() const override { return views_.is_overfull(); }
+  void take_apart(Range* block, Lane& lane, Epoch now) override { aliases_.take_apart(block, lane, now); }
+  bool wants_tidying() const override { return aliases_.is_overfull(); }
   void tidy(Epoch finished, Epoch now, bool graphs_hold_memory) override;
   void open_to(int device) override;
 
@@ -30,7 +30,7 @@ class PageSupply final : public Supply {
   CountedDriver& driver_;
   FreeSpace& space_;
   Pages pages_;
-  Views views_;
+  Aliases aliases_;
 };
 
 }  // namespace vrampool::core

@@ -9,7 +9,7 @@
 
 namespace vrampool::core {
 
-// A page's place in the range.
+// A page's position in the range.
 using Slot = uint32_t;
 
 constexpr size_t pages_for(size_t size) { return round_up(size, kPageSize) / kPageSize; }

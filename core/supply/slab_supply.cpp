@@ -43,7 +43,7 @@ std::vector<Range*> SlabSupply::free_slabs() {
   return found;
 }
 
-// Freeing a slab synchronises the device, which would spoil a capture.
+// Freeing a slab synchronises the device, which would invalidate a capture.
 void SlabSupply::shrink(size_t target, size_t floor) {
   captures_.unless_open([&] {
     for (Range* slab : free_slabs()) {

@@ -30,7 +30,7 @@ class Supply {
   // Gives clean memory back until at most `target` bytes are reserved, but never fewer than `floor`.
   virtual void shrink(size_t target, size_t floor) = 0;
 
-  // The rest matters only where there are views and per-page access.
+  // The rest matters only where there are aliases and per-page access.
   virtual void take_apart(Range*, Lane&, Epoch) {}
   virtual bool wants_tidying() const { return false; }
   virtual void tidy(Epoch /*finished*/, Epoch /*now*/, bool /*graphs_hold_memory*/) {}

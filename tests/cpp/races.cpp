@@ -69,9 +69,9 @@ void meddle(std::mt19937& random, Stream stream) {
       return require(pool.statistics().reserved <= pool.limit(), "the limit was passed");
     case 2: {
       Recorder recorder("/dev/null", false, false, process.owners);
-      process.watch(recorder);
+      process.add_observer(recorder);
       allocate_and_swap(random, stream);
-      return process.stop_watching(recorder);
+      return process.remove_observer(recorder);
     }
     default:
       device().hold(stream, random() % 2);

@@ -196,17 +196,17 @@ class CudaDriver final : public Driver {
     host_pages_.free(start);
   }
 
-  Placement locate(Address address) override {
+  PointerInfo locate(Address address) override {
     unsigned type = 0, is_managed = 0;
-    Placement placement;
+    PointerInfo info;
     CUpointer_attribute which[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
                                    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
                                    CU_POINTER_ATTRIBUTE_RANGE_START_ADDR};
-    void* answers[] = {&type, &is_managed, &placement.device, &placement.for_kernels, &placement.range_start};
+    void* answers[] = {&type, &is_managed, &info.device, &info.for_kernels, &info.range_start};
     check(cu_.PointerGetAttributes(std::size(which), which, answers, address), "cuPointerGetAttributes");
     if (type == 0) return {};
-    placement.kind = is_managed ? Kind::managed : type == CU_MEMORYTYPE_HOST ? Kind::pinned : Kind::device;
-    return placement;
+    info.kind = is_managed ? Kind::managed : type == CU_MEMORYTYPE_HOST ? Kind::pinned : Kind::device;
+    return info;
   }
 
   void lock_pages(Address start, size_t size) override {
@@ -219,13 +219,13 @@ class CudaDriver final : public Driver {
     check(cu_.MemHostUnregister(reinterpret_cast<void*>(start)), "cuMemHostUnregister");
   }
 
-  void prefetch(Address start, size_t size, int place, Stream stream) override {
-    check(cu_.MemPrefetchAsync(start, size, location_of(place), 0, as_stream(stream)), "cuMemPrefetchAsync");
+  void prefetch(Address start, size_t size, int location, Stream stream) override {
+    check(cu_.MemPrefetchAsync(start, size, location_of(location), 0, as_stream(stream)), "cuMemPrefetchAsync");
   }
 
-  void advise(Address start, size_t size, Advice advice, int place) override {
+  void advise(Address start, size_t size, Advice advice, int location) override {
     static_assert(static_cast<int>(Advice::unset_accessed_by) == CU_MEM_ADVISE_UNSET_ACCESSED_BY);
-    check(cu_.MemAdvise(start, size, static_cast<CUmem_advise>(advice), location_of(place)), "cuMemAdvise");
+    check(cu_.MemAdvise(start, size, static_cast<CUmem_advise>(advice), location_of(location)), "cuMemAdvise");
   }
 
   DefaultPoolUsage default_pool_usage(int device) override {

@@ -125,9 +125,9 @@ void SimulatedDriver::free_slab(Kind, Address start, size_t size) {
   memory_.free_slab(start, size);
 }
 
-Placement SimulatedDriver::locate(Address address) {
+PointerInfo SimulatedDriver::locate(Address address) {
   Lock lock(mutex_);
-  return memory_.placement(address);
+  return memory_.info(address);
 }
 
 void SimulatedDriver::lock_pages(Address start, size_t size) {
@@ -142,7 +142,7 @@ void SimulatedDriver::unlock_pages(Address start) {
 
 void SimulatedDriver::take_hint(Address start, size_t size) {
   Lock lock = fallible_call();
-  if (!concurrent_managed_access_ || size == 0 || memory_.placement(start).kind != Kind::managed)
+  if (!concurrent_managed_access_ || size == 0 || memory_.info(start).kind != Kind::managed)
     throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated device refused a hint");
   ++hints_;
 }
@@ -176,14 +176,14 @@ void SimulatedDriver::copy(Address to, Address from, size_t size, Stream stream)
   Lock lock = fallible_call();
   auto* destination = reinterpret_cast<char*>(to);
   const auto* source = reinterpret_cast<const char*>(from);
-  if (!memory_.placement(from).kind) {
+  if (!memory_.info(from).kind) {
     auto staged = std::make_shared<std::vector<char>>(source, source + size);
     queue(stream, {[=] { std::memcpy(destination, staged->data(), size); }, {{to, size, true, {}}}});
   } else {
     queue(stream, {[=] { std::memmove(destination, source, size); },
                    {{to, size, true, {}}, {from, size, false, {}}}});
   }
-  if (!memory_.placement(to).kind) wait_for(stream);
+  if (!memory_.info(to).kind) wait_for(stream);
 }
 
 void SimulatedDriver::synchronize(Stream stream) {
@@ -200,7 +200,7 @@ void SimulatedDriver::wait_for(Stream stream) {
 // Stands for a kernel.
 void SimulatedDriver::fill(Address start, size_t size, uint8_t value, Stream stream) {
   Lock lock(mutex_);
-  if (memory_.placement(start).for_kernels != start)
+  if (memory_.info(start).for_kernels != start)
     throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated device refused an address that is not for kernels");
   queue(stream,
         {[=] { std::memset(reinterpret_cast<void*>(start), value, size); }, {{start, size, true, {}}}});

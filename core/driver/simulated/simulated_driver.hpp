@@ -44,11 +44,11 @@ class SimulatedDriver final : public Driver {
   void close_imported_slab(Address) override { refuse_slab_sharing(); }
   Address allocate_slab(Kind kind, size_t size) override;
   void free_slab(Kind kind, Address start, size_t size) override;
-  Placement locate(Address address) override;
+  PointerInfo locate(Address address) override;
   void lock_pages(Address start, size_t size) override;
   void unlock_pages(Address start) override;
-  void prefetch(Address start, size_t size, int place, Stream stream) override;
-  void advise(Address start, size_t size, Advice advice, int place) override;
+  void prefetch(Address start, size_t size, int location, Stream stream) override;
+  void advise(Address start, size_t size, Advice advice, int location) override;
   // Nothing but vrampool allocates on this device, so its default pool is always empty.
   DefaultPoolUsage default_pool_usage(int) override { return {0, 0}; }
   void trim_default_pool(int) override {}

@@ -158,7 +158,7 @@ Address SimulatedMemory::allocate_slab(Kind kind, int device, size_t size, bool 
   Address start = 0;
   try {
     start = map_alone(page, size);
-    regions_[start] = {size, kind, device, aliased ? map_alone(page, size) : start};
+    spans_[start] = {size, kind, device, aliased ? map_alone(page, size) : start};
   } catch (...) {
     if (start) {
       unmap(start, size);
@@ -185,28 +185,28 @@ Address SimulatedMemory::map_alone(PageHandle page, size_t size) {
 }
 
 void SimulatedMemory::free_slab(Address start, size_t size) {
-  require(regions_.contains(start), "to free a slab that it never gave");
-  for (Address address : std::set{start, regions_.extract(start).mapped().for_kernels}) {
+  require(spans_.contains(start), "to free a slab that it never gave");
+  for (Address address : std::set{start, spans_.extract(start).mapped().for_kernels}) {
     unmap(address, size);
     free_addresses(address, size);
   }
 }
 
 void SimulatedMemory::lock_pages(Address start, size_t size) {
-  auto next = regions_.lower_bound(start + size);
-  require(next == regions_.begin() || std::prev(next)->first + std::prev(next)->second.size <= start,
+  auto next = spans_.lower_bound(start + size);
+  require(next == spans_.begin() || std::prev(next)->first + std::prev(next)->second.size <= start,
           "to lock pages that are locked already");
-  regions_[start] = {size, Kind::pinned, 0, start};
+  spans_[start] = {size, Kind::pinned, 0, start};
 }
 
 void SimulatedMemory::unlock_pages(Address start) {
-  require(regions_.erase(start), "to unlock pages that are not locked");
+  require(spans_.erase(start), "to unlock pages that are not locked");
 }
 
-Placement SimulatedMemory::placement(Address address) const {
-  if (auto next = regions_.upper_bound(address); next != regions_.begin())
-    if (const auto& [start, region] = *std::prev(next); address - start < region.size)
-      return {region.kind, region.device, region.for_kernels + (address - start), start};
+PointerInfo SimulatedMemory::info(Address address) const {
+  if (auto next = spans_.upper_bound(address); next != spans_.begin())
+    if (const auto& [start, span] = *std::prev(next); address - start < span.size)
+      return {span.kind, span.device, span.for_kernels + (address - start), start};
   if (auto next = mappings_.upper_bound(address); next != mappings_.begin())
     if (const auto& [start, mapping] = *std::prev(next); address - start < mapping.size)
       return {Kind::device, std::max(pages_.at(mapping.page).device, 0), address, start};

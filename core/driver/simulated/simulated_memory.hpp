@@ -11,7 +11,7 @@ namespace vrampool::core {
 
 class SimulatedMemory {
  public:
-  // A place in the file: two addresses alias exactly where their extents overlap.
+  // A part of the file: two addresses alias exactly where their extents overlap.
   struct Extent {
     size_t offset, size;
     bool operator==(const Extent&) const = default;
@@ -43,7 +43,7 @@ class SimulatedMemory {
   void free_slab(Address start, size_t size);
   void lock_pages(Address start, size_t size);
   void unlock_pages(Address start);
-  Placement placement(Address address) const;
+  PointerInfo info(Address address) const;
   // After this, what the process writes stays its own.
   void detach_from_file();
 
@@ -64,7 +64,7 @@ class SimulatedMemory {
     PageHandle page;
     uint64_t open_to;  // a bit per device
   };
-  struct Region {
+  struct Span {
     size_t size;
     Kind kind;
     int device;
@@ -84,7 +84,7 @@ class SimulatedMemory {
   std::map<Address, size_t> reservations_;
   std::map<PageHandle, Page> pages_;  // a page's handle is its offset in our own file
   Mappings mappings_;
-  std::map<Address, Region> regions_;  // slabs, and host memory that was locked
+  std::map<Address, Span> spans_;  // slabs, and host memory that was locked
 };
 
 }  // namespace vrampool::core

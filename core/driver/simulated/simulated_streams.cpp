@@ -56,7 +56,7 @@ auto SimulatedStreams::find(Stream stream, int device) -> QueuePtr& {
 uint64_t SimulatedStreams::id(Stream stream, int device) {
   const QueuePtr& queue = find(stream, device);
   if (!queue->graph) return queue->id;
-  graphs_.at(queue->graph).spoilt = true;
+  graphs_.at(queue->graph).invalidated = true;
   throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated device refused the id of a capturing stream");
 }
 
@@ -122,7 +122,7 @@ void SimulatedStreams::record_again(Event event, Stream stream, int device) {
 Event SimulatedStreams::record_device_event(int device) {
   bool capturing = false;
   for (const QueuePtr& queue : capturing_)
-    if (queue->device == device) capturing = graphs_.at(queue->graph).spoilt = true;
+    if (queue->device == device) capturing = graphs_.at(queue->graph).invalidated = true;
   if (capturing) return 0;
   Recording& recording = events_[++serial_];
   for (const QueuePtr& queue : busy_)
@@ -144,7 +144,7 @@ void SimulatedStreams::wait_on_stream(Stream stream, int device, Event event) {
     queue->graph = recording.graph;
     if (stream > kPerThreadStream) capturing_.insert(queue);
   } else if (queue->graph) {
-    graphs_.at(queue->graph).spoilt = true;
+    graphs_.at(queue->graph).invalidated = true;
   } else if (!reached(recording.marks)) {
     ++stream_waits;
     push(queue, {{}, recording.marks});
@@ -193,14 +193,14 @@ uint64_t SimulatedStreams::end_capture(Stream stream, int device) {
   for (const QueuePtr& queue : capturing_)
     if (queue->graph == graph) queue->graph = 0;
   std::erase_if(capturing_, [](const QueuePtr& queue) { return !queue->graph; });
-  if (!graphs_.at(graph).spoilt) return graph;
+  if (!graphs_.at(graph).invalidated) return graph;
   destroy_graph(graph);
   throw Error(VRAMPOOL_DRIVER_ERROR, "the capture was invalidated");
 }
 
 uint64_t SimulatedStreams::capture_id(Stream stream, int device) {
   uint64_t graph = find(stream, device)->graph;
-  return graph && !graphs_.at(graph).spoilt ? graph : 0;
+  return graph && !graphs_.at(graph).invalidated ? graph : 0;
 }
 
 void SimulatedStreams::when_graph_is_gone(Stream capturing, int device, std::function<void()> callback) {

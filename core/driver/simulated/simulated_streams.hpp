@@ -79,7 +79,7 @@ class SimulatedStreams {
     uint64_t graph;
   };
   struct Graph {
-    bool spoilt = false;
+    bool invalidated = false;
     std::vector<Work> work;
     std::vector<std::function<void()>> callbacks;
   };

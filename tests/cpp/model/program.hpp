@@ -230,7 +230,7 @@ class Program {
     if (open_) {
       Stream stream = streams_[open_->stream].handle;
       captures_.withdraw(stream);
-      open_->handle = device_.end_capture(stream);  // throws if the pool spoilt it
+      open_->handle = device_.end_capture(stream);  // throws if the pool invalidated it
       graphs_.push_back(*std::exchange(open_, std::nullopt));
       for (Block& block : live_) block.is_new_in_capture = false;
       return;
@@ -316,7 +316,7 @@ class Program {
   }
 
   std::mt19937 random_;
-  // A few large blocks, no trims and no graphs: so views pile up until they are evicted.
+  // A few large blocks, no trims and no graphs: so aliases pile up until they are evicted.
   const bool is_steady_;
   Fault fault_;
   SimulatedDriver device_{1, kCapacity};

@@ -7,26 +7,26 @@
 namespace vrampool::python {
 namespace {
 
-// In a forked child the watcher is left as it is: its locks, thread and unwritten rows are the parent's.
+// In a forked child the observer is left as it is: its locks, thread and unwritten rows are the parent's.
 template <class Kind>
-class Watching {
+class Observing {
  public:
-  explicit Watching(std::unique_ptr<Kind> watcher) : watcher_(std::move(watcher)) {
-    process.watch(*watcher_);
+  explicit Observing(std::unique_ptr<Kind> observer) : observer_(std::move(observer)) {
+    process.add_observer(*observer_);
   }
-  Watching(const Watching&) = delete;
-  ~Watching() {
-    if (!stop()) static_cast<void>(watcher_.release());
+  Observing(const Observing&) = delete;
+  ~Observing() {
+    if (!stop()) static_cast<void>(observer_.release());
   }
 
-  Kind* own() { return getpid() == process_ ? watcher_.get() : nullptr; }
+  Kind* own() { return getpid() == process_ ? observer_.get() : nullptr; }
   Kind* stop() {
-    if (own()) process.stop_watching(*watcher_);
+    if (own()) process.remove_observer(*observer_);
     return own();
   }
 
  private:
-  std::unique_ptr<Kind> watcher_;
+  std::unique_ptr<Kind> observer_;
   pid_t process_ = getpid();
 };
 
@@ -34,16 +34,16 @@ nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text
 
 }  // namespace
 
-void bind_watchers(nb::module_& module) {
-  process.place_finder = find_place;
+void bind_observers(nb::module_& module) {
+  process.line_finder = find_line;
 
-  using Recording = Watching<Recorder>;
+  using Recording = Observing<Recorder>;
   nb::class_<Recording>(module, "Recording")
       .def("__init__",
-           [](Recording* self, nb::bytes path, bool with_places, bool lazily) {
+           [](Recording* self, nb::bytes path, bool with_lines, bool lazily) {
              try {
                new (self)
-                   Recording(std::make_unique<Recorder>(path.c_str(), with_places, lazily, process.owners));
+                   Recording(std::make_unique<Recorder>(path.c_str(), with_lines, lazily, process.owners));
              } catch (const Recorder::Taken&) {
                PyErr_SetNone(PyExc_FileExistsError);
                nb::raise_python_error();
@@ -51,7 +51,7 @@ void bind_watchers(nb::module_& module) {
            })
       .def("finish", [](Recording& self) { return self.stop() && self.own()->finish(); }, WithoutGil());
 
-  using Tracking = Watching<Origins>;
+  using Tracking = Observing<Origins>;
   nb::class_<Tracking>(module, "Origins")
       .def("__init__", [](Tracking* self) { new (self) Tracking(std::make_unique<Origins>()); })
       .def("stop", [](Tracking& self) { self.stop(); })
@@ -59,7 +59,7 @@ void bind_watchers(nb::module_& module) {
         nb::list blocks;
         for (const Origin& block : self.own() ? self.own()->all() : std::vector<Origin>())
           blocks.append(nb::make_tuple(block.kind, block.start, block.size,
-                                       as_bytes(process.owners.name(block.owner)), as_bytes(block.place)));
+                                       as_bytes(process.owners.name(block.owner)), as_bytes(block.line)));
         return blocks;
       });
 }

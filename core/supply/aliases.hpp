@@ -1,5 +1,5 @@
-// Stitching. A view maps scattered pages a second time, side by side, so that they can serve one block.
-// The pages stay mapped at home, which keeps the ownership: making a view never waits for the GPU.
+// Stitching. An alias maps scattered pages a second time, side by side, so that they can serve one block.
+// The pages stay mapped at home, which keeps the ownership: making an alias never waits for the GPU.
 #pragma once
 
 #include <list>
@@ -9,12 +9,12 @@
 
 namespace vrampool::core {
 
-class Views {
+class Aliases {
  public:
-  Views(CountedDriver& driver, FreeSpace& space, Pages& pages)
+  Aliases(CountedDriver& driver, FreeSpace& space, Pages& pages)
       : driver_(driver), space_(space), pages_(pages) {}
 
-  // A block on any stretch of a cached view whose pages all lie in these holes, or null.
+  // A block on any stretch of a cached alias whose pages all lie in these holes, or null.
   Range* reuse(const std::vector<Hole>& holes, size_t size);
   // A block on newly mapped addresses. The holes must have enough whole pages.
   Range* stitch(const std::vector<Hole>& holes, size_t size);
@@ -25,35 +25,35 @@ class Views {
   bool can_afford(size_t pages, uint64_t bytes_requested);
 
   bool is_overfull() const { return was_refused_ || cached_pages_ > kCachedPerPage * pages_.count(); }
-  // The driver is out of mappings or addresses, so the next eviction drops every idle view.
+  // The driver is out of mappings or addresses, so the next eviction drops every idle alias.
   void note_refusal() { was_refused_ = true; }
-  // Drops the least recently used views that no block and no unfinished work can touch, until the rest fit.
+  // Drops the least recently used aliases that no block and no unfinished work can touch, until the rest fit.
   void evict(Epoch finished);
-  // For when no graph holds any memory: views that graphs held may go once this epoch has finished.
+  // For when no graph holds any memory: aliases that graphs held may go once this epoch has finished.
   void release_holds(Epoch now);
-  // Queues the unmapping of these pages wherever a view has them.
+  // Queues the unmapping of these pages wherever an alias has them.
   void forget(const std::vector<bool>& withdrawn);
   // An upper bound for unmapping any set of pages.
-  size_t most_chores() const { return cached_pages_ + views_.size(); }
+  size_t most_chores() const { return cached_pages_ + aliases_.size(); }
   void reopen();
 
  private:
   // In multiples of the pool's pages, because fixed byte bounds suit only one scale of program. With half
-  // this cache, loops over several streams evict views that they need again, and never settle.
+  // this cache, loops over several streams evict aliases that they need again, and never settle.
   static constexpr size_t kCachedPerPage = 8;
   static constexpr size_t kBudgetPerPage = 32;
   // Pages asked for that earn one page of stitching, which keeps its cost near that of writing them once.
   static constexpr size_t kPagesPerRefill = 16;
   static constexpr Slot kGone = ~Slot{0};
 
-  // Addresses that a new view keeps, in multiples of its first block.
+  // Addresses that a new alias keeps, in multiples of its first block.
   static constexpr size_t kRoomToExtend = 4;
 
   struct Mapping {
     uint64_t stitch;    // which one made it
-    size_t after_twin;  // the position after the page's last earlier one in this view, or 0
+    size_t after_twin;  // the position after the page's last earlier one in this alias, or 0
   };
-  struct View {
+  struct Alias {
     Address start = 0;
     size_t capacity = 0;  // in pages
     std::vector<Slot> slots;
@@ -63,26 +63,26 @@ class Views {
     uint64_t last_use = 0;
     bool held = false;  // a graph may know its addresses
   };
-  using Place = std::list<View>::iterator;
+  using Entry = std::list<Alias>::iterator;
 
   void index(const std::vector<Hole>& holes);
   bool is_free(Slot slot) const { return slot < hole_at_.size() && hole_at_[slot]; }
-  std::optional<size_t> first_free_stretch(const View& view, size_t pages) const;
-  size_t free_tail(const View& view, size_t most) const;
+  std::optional<size_t> first_free_stretch(const Alias& alias, size_t pages) const;
+  size_t free_tail(const Alias& alias, size_t most) const;
   std::vector<Slot> pick_pages(const std::vector<Hole>& holes, size_t count,
                                std::span<const Slot> taken) const;
-  Place add_view(size_t capacity);
-  void extend(View& view, const std::vector<Slot>& slots);
-  Range* assemble(View& view, size_t first, size_t size);
-  void free_addresses_later(const View& view);
+  Entry add_alias(size_t capacity);
+  void extend(Alias& alias, const std::vector<Slot>& slots);
+  Range* assemble(Alias& alias, size_t first, size_t size);
+  void free_addresses_later(const Alias& alias);
   template <class Doomed>
-  void unmap(Place view, Doomed doomed);
+  void unmap(Entry alias, Doomed doomed);
 
   CountedDriver& driver_;
   FreeSpace& space_;
   Pages& pages_;
-  std::list<View> views_;  // oldest first
-  std::map<Address, Place> by_address_;
+  std::list<Alias> aliases_;  // oldest first
+  std::map<Address, Entry> by_address_;
   std::vector<Range*> hole_at_;  // per slot: the first range of the hole that holds all of the page
   size_t cached_pages_ = 0;
   uint64_t uses_ = 0, stitches_ = 0;

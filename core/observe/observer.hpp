@@ -17,18 +17,18 @@ struct PoolEvent {
   size_t size = 0;  // as it was asked for
   Owner owner = 0;
   StreamKey stream = 0;
-  std::string_view place{};  // the line of Python that asked, if any watcher wants it
+  std::string_view line{};  // the line of Python that asked, if any observer wants it
 };
 
 // Pools call these under their own locks, from any thread. None may throw or call a pool.
-class Watcher {
+class Observer {
  public:
-  virtual ~Watcher() = default;
+  virtual ~Observer() = default;
 
-  virtual bool wants_places() const = 0;
+  virtual bool wants_lines() const = 0;
   virtual void allocated(const PoolEvent& event) noexcept = 0;
   virtual void freed(const PoolEvent& event) noexcept = 0;
-  // A block that was live before the watching began.
+  // A block that was live before the observing began.
   virtual void found(const PoolEvent&) noexcept {}
   virtual void failed(const PoolEvent&) noexcept {}
   // `size` is the pool's new total.

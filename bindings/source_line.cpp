@@ -37,7 +37,7 @@ std::string calling_line() {
 
 // Taking the GIL could deadlock with a caller's own locks. Only PyTorch allows it: its own history does so
 // too.
-std::string find_place(bool may_take_gil) {
+std::string find_line(bool may_take_gil) {
   if (!Py_IsInitialized() || !PyGILState_GetThisThreadState() || !(may_take_gil || PyGILState_Check()))
     return "";
   GilHeld held;
