@@ -7,7 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "gil.hpp"
+#include "interpreter/gil.hpp"
 #include "process/process.hpp"
 
 namespace vrampool::python {
@@ -15,6 +15,8 @@ namespace vrampool::python {
 namespace nb = nanobind;
 using namespace core;
 using namespace nb::literals;
+
+constexpr const char* kErrorsModule = "vrampool._errors";
 
 using WithoutGil = nb::call_guard<GilReleased>;
 
@@ -41,29 +43,21 @@ inline StreamRef stream_of(std::optional<Stream> handle, bool lasting = false) {
   return {*handle, lasting ? StreamRef::Life::lasting : StreamRef::Life::passing};
 }
 
-// Names a pool rather than points to it, because a forked child must not reach its parent's.
-struct PoolName {
-  Kind kind;
-  int device;
-  Pool* operator->() const { return &process.pool(kind, device); }
-};
+inline nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
 std::string find_line(bool may_take_gil);
 void set_python_error(const Error& error);
 
 void bind_pool(nb::module_& module);
-void bind_usage(nb::module_& module);
 void bind_allocation(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_host_memory(nb::module_& module);
-void bind_access_order(nb::module_& module);
 void bind_fallback(nb::module_& module);
 void bind_sharing(nb::module_& module);
 void bind_observers(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_cupy_hook(nb::module_& module);
-void bind_torch_hooks(nb::module_& module);
-void bind_driver_memory(nb::module_& module);
+void bind_pressure(nb::module_& module);
 void bind_simulator(nb::module_& module);
 
 }  // namespace vrampool::python

@@ -30,8 +30,6 @@ class Observing {
   pid_t process_ = getpid();
 };
 
-nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
-
 }  // namespace
 
 void bind_observers(nb::module_& module) {

@@ -8,12 +8,16 @@ std::optional<size_t> none_if_unlimited(size_t limit) {
   return limit == kNoLimit ? std::nullopt : std::optional(limit);
 }
 
+// A name from C need not be UTF-8.
+nb::object as_text(const std::string& name) {
+  return as_bytes(name).attr("decode")("utf-8", "backslashreplace");
+}
+
 nb::dict statistics_of(PoolName pool) {
   Statistics now;
   wait_without_gil([&] { now = pool->statistics(); });
   nb::dict by_library, fields;
-  for (const auto& [name, bytes] : now.by_owner)
-    by_library[nb::bytes(name.data(), name.size()).attr("decode")("utf-8", "backslashreplace")] = bytes;
+  for (const auto& [name, bytes] : now.by_owner) by_library[as_text(name)] = bytes;
   fields["reserved"] = now.reserved;
   fields["in_use"] = now.in_use;
   fields["unused"] = now.reserved - now.in_use;
@@ -25,11 +29,15 @@ nb::dict statistics_of(PoolName pool) {
   return fields;
 }
 
-// Changes with every allocation and every free.
-uint64_t activity_of(Ledger& ledger) {
-  uint64_t calls = 0;
-  for (const Usage& usage : ledger.by_owner) calls += 2 * usage.blocks_ever - usage.blocks;
-  return calls;
+// Makes no driver call, so it is safe at exit.
+nb::tuple peaks_of(PoolName pool) {
+  Ledger ledger;
+  wait_without_gil([&] { pool->with_ledger([&](const Ledger& now) { ledger = now; }); });
+  nb::dict by_library;
+  for (size_t owner = 0; owner < process.owners.count(); ++owner)
+    if (const Usage& usage = ledger.by_owner[owner]; usage.blocks_ever > 0)
+      by_library[as_text(process.owners.name(static_cast<Owner>(owner)))] = usage.peak_bytes;
+  return nb::make_tuple(ledger.peak_reserved, ledger.peak_in_use, by_library);
 }
 
 PoolName name_of(const Pool& pool) { return {pool.setting().kind, pool.setting().device}; }
@@ -47,6 +55,7 @@ void bind_pool(nb::module_& module) {
       .value("to_floor_no_wait", Pool::Trim::to_floor_no_wait);
 
   module.def("pool", [](Kind kind, int device) { return name_of(process.pool(kind, device)); }, WithoutGil());
+  module.def("peaks", peaks_of);
   module.def("existing_pools", [] {
     std::vector<PoolName> names;
     process.for_each_pool([&](Pool& pool) { names.push_back(name_of(pool)); });
@@ -61,8 +70,8 @@ void bind_pool(nb::module_& module) {
       .def_prop_ro("maps_pages", [](PoolName pool) { return pool->setting().maps_pages; })
       .def_prop_ro("reserved", ledger_field([](Ledger& ledger) { return ledger.reserved; }))
       .def_prop_ro("in_use", ledger_field([](Ledger& ledger) { return ledger.in_use; }))
-      .def_prop_ro("unused", ledger_field([](Ledger& ledger) { return ledger.reserved - ledger.in_use; }))
-      .def_prop_ro("activity", ledger_field(activity_of))
+      .def_prop_ro("unused", ledger_field([](Ledger& ledger) { return ledger.unused(); }))
+      .def_prop_ro("activity", ledger_field([](Ledger& ledger) { return ledger.activity(); }))
       .def_prop_ro("driver_calls", [](PoolName pool) { return pool->driver_calls(); })
       .def("statistics", statistics_of)
       .def("reset_peaks", ledger_field([](Ledger& ledger) { ledger.reset_peaks(); }))

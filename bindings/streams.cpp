@@ -1,64 +1,30 @@
 // Streams, events, copies and captures, for the Python side to order its own work with.
 #include "bindings.hpp"
+#include "transfer/access_order.hpp"
+#include "transfer/mark.hpp"
 
 namespace vrampool::python {
-namespace {
-
-bool meets_capture(Driver& driver, Stream stream) {
-  return stream <= kLegacyStream ? driver.blocking_stream_is_capturing() : driver.is_capturing(stream);
-}
-
-[[noreturn]] void refuse_wait() {
-  throw Error(VRAMPOOL_DRIVER_ERROR, "can't wait for the GPU while a graph is being captured");
-}
-
-// A point in one stream's work, or in all of a device's.
-class Mark {
- public:
-  Mark(int device, std::optional<Stream> stream) : device_(device), event_(record(device, stream)) {}
-  Mark(const Mark&) = delete;
-  ~Mark() {
-    if (process.has_driver()) process.driver().destroy_event(event_);
-  }
-
-  bool has_finished() const {
-    DeviceScope scope(process.driver(), device_);
-    return process.driver().has_finished(event_);
-  }
-  void wait_on_host() const {
-    DeviceScope scope(process.driver(), device_);
-    process.driver().wait_on_host(event_);
-  }
-  void wait_on_stream(int device, Stream stream) const {
-    DeviceScope scope(process.driver(), device);
-    process.driver().wait_on_stream(stream, event_);
-  }
-
- private:
-  static Event record(int device, std::optional<Stream> stream) {
-    Driver& driver = process.driver();
-    DeviceScope scope(driver, device);
-    Event event = 0;
-    if (!stream)
-      event = process.captures().record_device_event();
-    else if (!meets_capture(driver, *stream))
-      event = driver.record_event(*stream);
-    if (!event) refuse_wait();
-    return event;
-  }
-
-  int device_;
-  Event event_;
-};
-
-}  // namespace
-
 void bind_streams(nb::module_& module) {
   nb::class_<Mark>(module, "Mark")
       .def(nb::init<int, std::optional<Stream>>(), "device"_a, "stream"_a.none())
       .def("has_finished", &Mark::has_finished)
       .def("wait_on_host", &Mark::wait_on_host, WithoutGil())
       .def("wait_on_stream", &Mark::wait_on_stream);
+
+  nb::class_<AccessOrder>(module, "AccessOrder")
+      .def(nb::init<int>())
+      .def(
+          "begin",
+          [](AccessOrder& order, std::optional<Stream> stream, bool writes) {
+            order.begin(stream_of(stream), writes, wait_without_gil);
+          },
+          "stream"_a.none(), "writes"_a)
+      .def(
+          "end",
+          [](AccessOrder& order, std::optional<Stream> stream, bool wrote) {
+            order.end(stream_of(stream), wrote);
+          },
+          "stream"_a.none(), "wrote"_a);
 
   // On every device in use, since any of them may be copying to or from another's memory.
   module.def(
@@ -104,7 +70,7 @@ void bind_streams(nb::module_& module) {
       [](int device, Stream stream) {
         Driver& driver = process.driver();
         DeviceScope scope(driver, device);
-        if (!meets_capture(driver, stream)) driver.synchronize(stream);
+        if (!meets_capture(stream, driver)) driver.synchronize(stream);
       },
       WithoutGil());
 
@@ -116,7 +82,6 @@ void bind_streams(nb::module_& module) {
     return std::ranges::all_of(graphs.captures,
                                [](const auto& capture) { return capture->graph_is_gone.load(); });
   });
-  module.def("has_seen_a_capture", [] { return process.has_driver() && process.captures().has_seen_any(); });
   module.def("capture_is_open", [] { return process.capture_is_open(); });
   module.def("announce_capture",
              [](Stream stream) { process.announce_capture(stream_of(stream), process.current_device()); });

@@ -9,11 +9,10 @@ from building import TESTS, output_of
 
 CORE = TESTS.parent / "core"
 COMPILER = os.environ.get("CXX", "c++")
-NOT_IN_A_POOL = {"c_api", "process", "environment", "recorder", "cuda_driver", "host_pages"}
+POOL_FOLDERS = ["base", "driver/simulated", "space", "order", "supply", "observe", "pool"]
 SOURCES = [
-    source
-    for source in [TESTS / "cpp/model/main.cpp", *CORE.rglob("*.cpp")]
-    if source.stem not in NOT_IN_A_POOL
+    TESTS / "cpp/model/main.cpp",
+    *(source for folder in POOL_FOLDERS for source in (CORE / folder).glob("*.cpp")),
 ]
 SEEDS = 40
 
@@ -22,7 +21,7 @@ SAFETY_CHECKS = {
     "a recorded stream delays reuse": ("pool.cpp", "block->shared |=", "(void)0,", "in no order"),
     "a fence has to finish": ("fences.cpp", "driver_.has_finished(event)", "event != 0", "in no order"),
     "a stream waits for what it takes over": (
-        "pool_shortage.cpp",
+        "reclaimer.cpp",
         "driver_.wait_on_stream(stream, event)",
         "(void)event",
         "in no order",

@@ -7,8 +7,8 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "base/error.hpp"
 #include "base/sizes.hpp"
-#include "driver/simulated/simulated_driver.hpp"
 
 namespace vrampool::core::environment {
 namespace {
@@ -59,8 +59,7 @@ int simulated_devices() {
   if (value.empty()) return 1;
   int count = 0;
   const char* end = value.data() + value.size();
-  if (std::from_chars(value.data(), end, count).ptr != end || count < 1 ||
-      count > SimulatedDriver::kMostDevices)
+  if (std::from_chars(value.data(), end, count).ptr != end || count < 1 || count > kMostDevices)
     refuse("VRAMPOOL_SIMULATED_DEVICES must be a number from 1 to 64, not " + in_quotes(value));
   return count;
 }

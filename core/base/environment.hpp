@@ -5,6 +5,9 @@
 
 namespace vrampool::core::environment {
 
+// Sets of devices are kept as the bits of a word.
+constexpr int kMostDevices = 64;
+
 bool wants_simulated_device();
 int simulated_devices();
 size_t simulated_memory();

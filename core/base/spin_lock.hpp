@@ -3,12 +3,15 @@
 
 #include <atomic>
 #include <chrono>
+#include <mutex>
 #include <thread>
 
 namespace vrampool::core {
 
 class SpinLock {
  public:
+  using Held = std::unique_lock<SpinLock>;
+
   void lock() {
     if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]]
       contend();
@@ -35,6 +38,17 @@ class SpinLock {
   }
 
   std::atomic<bool> held_ = false;
+};
+
+// The inverse of a lock guard.
+class Unlocked {
+ public:
+  explicit Unlocked(SpinLock::Held& lock) : lock_(lock) { lock.unlock(); }
+  Unlocked(const Unlocked&) = delete;
+  ~Unlocked() { lock_.lock(); }
+
+ private:
+  SpinLock::Held& lock_;
 };
 
 }  // namespace vrampool::core

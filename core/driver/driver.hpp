@@ -119,7 +119,8 @@ class Driver {
 
   virtual Event record_event(Stream stream) = 0;
   virtual void record_again(Event event, Stream stream) = 0;
-  // Covers the work queued on all of the device's streams. Returns 0 if a capture is open, having invalidated it.
+  // Covers the work queued on all of the device's streams. Returns 0 if a capture is open, having invalidated
+  // it.
   virtual Event record_device_event() = 0;
   virtual bool has_finished(Event event) = 0;
   virtual void wait_on_host(Event event) = 0;

@@ -27,6 +27,14 @@ class Ledger {
   size_t in_use = 0, peak_in_use = 0;
   std::array<Usage, Owners::kMost> by_owner;
 
+  size_t unused() const { return reserved - in_use; }
+  // Changes with every allocation and every free.
+  uint64_t activity() const {
+    uint64_t calls = 0;
+    for (const Usage& usage : by_owner) calls += 2 * usage.blocks_ever - usage.blocks;
+    return calls;
+  }
+
   bool allows(Owner owner, size_t size) const {
     return by_owner[owner].bytes + size <= by_owner[owner].limit;
   }
@@ -68,7 +76,7 @@ class Ledger {
   }
 
  private:
-  size_t reach(const Usage& usage) const { return reserved - in_use + usage.bytes; }
+  size_t reach(const Usage& usage) const { return unused() + usage.bytes; }
 };
 
 }  // namespace vrampool::core

@@ -3,10 +3,10 @@
 
 #include <string>
 #include <string_view>
-#include <utility>
+#include <vector>
 
 #include "observe/owners.hpp"
-#include "order/lanes.hpp"
+#include "order/streams.hpp"
 
 namespace vrampool::core {
 
@@ -33,6 +33,30 @@ class Observer {
   virtual void failed(const PoolEvent&) noexcept {}
   // `size` is the pool's new total.
   virtual void reserved(const PoolEvent&) noexcept {}
+};
+
+// Those of one pool, under its lock.
+class Observers {
+ public:
+  bool any() const { return !all_.empty(); }
+  // Needs no lock.
+  bool want_lines() const { return want_lines_; }
+
+  void add(Observer& observer) {
+    all_.push_back(&observer);
+    want_lines_ = want_lines_ || observer.wants_lines();
+  }
+  void remove(Observer& observer) {
+    std::erase(all_, &observer);
+    want_lines_ = std::ranges::any_of(all_, &Observer::wants_lines);
+  }
+  void tell(void (Observer::*news)(const PoolEvent&) noexcept, const PoolEvent& event) const {
+    for (Observer* observer : all_) (observer->*news)(event);
+  }
+
+ private:
+  std::vector<Observer*> all_;
+  std::atomic<bool> want_lines_ = false;
 };
 
 }  // namespace vrampool::core

@@ -1,6 +1,7 @@
 // What the process knows of graph captures. A device-wide fence would invalidate an open one, and memory that
 // a graph has seen must stay put until the graph is gone.
-// Asking a capturing stream for its id or its context can invalidate the capture too, so callers say the device.
+// Asking a capturing stream for its id or its context can invalidate the capture too, so callers say the
+// device.
 #pragma once
 
 #include <atomic>
@@ -9,26 +10,9 @@
 #include <thread>
 #include <vector>
 
-#include "driver/driver.hpp"
+#include "order/streams.hpp"
 
 namespace vrampool::core {
-
-// A stream as a caller names it.
-struct StreamRef {
-  enum class Life : uint8_t {
-    none,      // no stream is named
-    own,       // a free on the block's own stream, whatever that is
-    finished,  // a free after all work on the block has finished
-    passing,   // alive during this call only
-    lasting    // never destroyed
-  };
-  Stream handle = 0;
-  Life life = Life::none;
-
-  bool is_named() const { return life >= Life::passing; }
-};
-
-constexpr StreamRef kOwnStream{0, StreamRef::Life::own};
 
 struct Capture {
   uint64_t id = 0;

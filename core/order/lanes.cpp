@@ -10,12 +10,6 @@ bool is_empty(const Lane& lane) { return lane.bytes == 0 && lane.blocks == 0; }
 
 }  // namespace
 
-StreamKey key_of_per_thread_stream() {
-  static std::atomic<StreamKey> threads = 0;
-  thread_local StreamKey key = ++threads | kKeyOfThread;
-  return key;
-}
-
 Lane& Lanes::of_stream(StreamKey key) {
   if (key == 0) return streamless;
   bool is_handle = key > kPerThreadStream && key < kKeyOfThread;

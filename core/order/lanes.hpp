@@ -10,24 +10,6 @@
 
 namespace vrampool::core {
 
-// Tells streams apart although handles are recycled. 0 stands for no stream.
-using StreamKey = uint64_t;
-
-// A lasting stream's key is its handle, which costs no driver call. Any other's is never a handle.
-constexpr StreamKey kKeyOfId = StreamKey{1} << 63;
-constexpr StreamKey kKeyOfThread = StreamKey{1} << 62;
-
-StreamKey key_of_per_thread_stream();
-
-// Not for a capturing stream.
-inline StreamKey key_of(StreamRef stream, Driver& driver) {
-  if (!stream.is_named()) return 0;
-  if (stream.handle <= kLegacyStream) return kLegacyStream;
-  if (stream.handle == kPerThreadStream) [[unlikely]]
-    return key_of_per_thread_stream();
-  return stream.life == StreamRef::Life::lasting ? stream.handle : driver.stream_id(stream.handle) | kKeyOfId;
-}
-
 class Lanes {
  public:
   Lanes(Driver& driver, Captures& captures, FreeSpace& space, int device)

@@ -108,7 +108,7 @@ Pool& Process::find_or_make(Kind kind, int device) {
   return *pool;
 }
 
-Pool::Setting Process::setting_for(Kind kind, int device) {
+PoolSetting Process::setting_for(Kind kind, int device) {
   Driver& driver = *driver_;
   size_t capacity = kind == Kind::pinned ? environment::host_memory() : driver.total_memory(device);
   size_t limit = kNoLimit;
@@ -125,7 +125,7 @@ Pool::Setting Process::setting_for(Kind kind, int device) {
           maps_pages,
           capacity,
           limit,
-          relieve,
+          reclaim,
           find_line,
           environment::wants_guards()};
 }
@@ -172,6 +172,11 @@ PointerInfo Process::locate(Address address) {
   return driver().locate(address);
 }
 
+DeviceMemory Process::device_memory(int device) {
+  DeviceScope scope(driver(), resolve(device));
+  return driver().memory();
+}
+
 void Process::limit_devices(const std::string& text) {
   parse_size(text, 0);
   std::optional<std::string> before;
@@ -194,19 +199,8 @@ void Process::limit_devices(const std::string& text) {
   }
 }
 
-void Process::add_relief(void (*relief)()) {
-  for (auto& slot : reliefs_)
-    if (void (*found)() = nullptr; slot.compare_exchange_strong(found, relief) || found == relief) return;
-  refuse("too many libraries offer relief");
-}
-
-void Process::relieve() {
-  // What a relief runs may allocate, and run out, in its turn.
-  thread_local bool relieving = false;
-  if (std::exchange(relieving, true)) return;
-  for (auto& slot : process.reliefs_)
-    if (void (*relief)() = slot) relief();
-  relieving = false;
+size_t Process::reclaim(int device, size_t bytes) {
+  return process.pressure.reclaim({device, bytes, Cost::garbage, true});
 }
 
 void Process::add_observer(Observer& observer) {

@@ -4,15 +4,18 @@
 
 #include <atomic>
 
+#include "base/environment.hpp"
 #include "pool/pool.hpp"
+#include "process/pressure.hpp"
 
 namespace vrampool::core {
 
 class Process {
  public:
-  static constexpr int kMostDevices = 64;
+  static constexpr int kMostDevices = environment::kMostDevices;
 
   Owners owners;
+  Pressure pressure{*this};
 
   // Opens the driver on first use, and throws if there is none.
   Driver& driver();
@@ -67,12 +70,10 @@ class Process {
   std::optional<Found> find(Address address, Match match);
 
   PointerInfo locate(Address address);
+  DeviceMemory device_memory(int device);
 
   // A size or a percentage for every device pool, present and future. If one refuses, none changes.
   void limit_devices(const std::string& text);
-
-  // Called, outside every lock, before a pool reports that it is out of memory.
-  void add_relief(void (*relieve)());
 
   // Of every pool, present and future. A forked child has no observers.
   void add_observer(Observer& observer);
@@ -83,23 +84,22 @@ class Process {
   // A capture is about to begin on this stream, from this thread.
   void announce_capture(StreamRef stream, int device);
   bool capture_is_open();
+  bool has_seen_a_capture() { return has_driver() && captures().has_seen_any(); }
 
  private:
   static constexpr int kKinds = 3;
-  static constexpr size_t kMostReliefs = 8;
 
   Pool& find_or_make(Kind kind, int device);
-  Pool::Setting setting_for(Kind kind, int device);
+  PoolSetting setting_for(Kind kind, int device);
   void connect_peers(Pool& pool);
   std::unique_ptr<Driver> open_driver();
-  static void relieve();
+  static size_t reclaim(int device, size_t bytes);
   static std::string find_line(bool may_take_gil);
   static void handle_forks();
 
   std::atomic<Pool*> pools_[kKinds * kMostDevices + 1] = {};  // oldest first
   std::atomic<Pool*> table_[kKinds][kMostDevices] = {};
   std::atomic<Driver*> driver_ = nullptr;
-  std::atomic<void (*)()> reliefs_[kMostReliefs] = {};
   std::atomic<bool> has_one_device_ = false;
   bool forked_ = false;
   std::mutex mutex_;
@@ -110,6 +110,13 @@ class Process {
 };
 
 extern Process& process;
+
+// Names a pool rather than points to it, because a forked child must not reach its parent's.
+struct PoolName {
+  Kind kind;
+  int device;
+  Pool* operator->() const { return &process.pool(kind, device); }
+};
 
 [[noreturn, gnu::cold]] void unknown_pointer(Address address);
 

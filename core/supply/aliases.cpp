@@ -81,7 +81,7 @@ Range* Aliases::stitch(const std::vector<Hole>& holes, size_t size) {
 
 // From the largest holes, with the largest last: it is the likeliest to be free when the alias is extended.
 std::vector<Slot> Aliases::pick_pages(const std::vector<Hole>& holes, size_t count,
-                                    std::span<const Slot> taken) const {
+                                      std::span<const Slot> taken) const {
   std::vector<bool> is_taken(hole_at_.size());
   for (Slot slot : taken) is_taken[slot] = true;
   std::vector<Hole> by_size = holes;

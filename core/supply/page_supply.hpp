@@ -1,8 +1,8 @@
 // The policy over mapped pages: when to grow, and when to stitch.
 #pragma once
 
-#include "supply/supply.hpp"
 #include "supply/aliases.hpp"
+#include "supply/supply.hpp"
 
 namespace vrampool::core {
 

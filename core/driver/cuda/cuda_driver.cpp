@@ -220,12 +220,14 @@ class CudaDriver final : public Driver {
   }
 
   void prefetch(Address start, size_t size, int location, Stream stream) override {
-    check(cu_.MemPrefetchAsync(start, size, location_of(location), 0, as_stream(stream)), "cuMemPrefetchAsync");
+    check(cu_.MemPrefetchAsync(start, size, location_of(location), 0, as_stream(stream)),
+          "cuMemPrefetchAsync");
   }
 
   void advise(Address start, size_t size, Advice advice, int location) override {
     static_assert(static_cast<int>(Advice::unset_accessed_by) == CU_MEM_ADVISE_UNSET_ACCESSED_BY);
-    check(cu_.MemAdvise(start, size, static_cast<CUmem_advise>(advice), location_of(location)), "cuMemAdvise");
+    check(cu_.MemAdvise(start, size, static_cast<CUmem_advise>(advice), location_of(location)),
+          "cuMemAdvise");
   }
 
   DefaultPoolUsage default_pool_usage(int device) override {

@@ -11,8 +11,6 @@ namespace vrampool::core {
 
 class SimulatedDriver final : public Driver {
  public:
-  static constexpr int kMostDevices = 64;
-
   SimulatedDriver(int devices, size_t bytes_each) : devices_(devices), memory_(devices, bytes_each) {}
 
   const char* name() const override { return "simulated"; }

@@ -334,7 +334,7 @@ void vrampool_torch_install(vrampool::TorchHooks* hooks) noexcept {
   caching::allocator.store(instance);
   c10::SetAllocator(c10::DeviceType::CUDA, instance, 1);
   at::setHostAllocator(c10::DeviceType::CUDA, new PinnedAllocator(*hooks, instance->routes()), 1);
-  hooks->add_relief(vrampool_torch_drain);
+  hooks->add_cache(vrampool_torch_drain);
 }
 }
 #pragma GCC visibility pop

@@ -37,7 +37,8 @@ class Program {
         is_steady_(seed % 4 == 2),
         fault_(fault),
         pool_({device_, captures_, owners_, variant.kind, 0, variant.maps_pages, kCapacity,
-               seed % 2 ? 96 * kMiB : kCapacity, [] {}, [](bool) { return std::string(); }, false}) {
+               seed % 2 ? 96 * kMiB : kCapacity, [](int, size_t) { return size_t{0}; },
+               [](bool) { return std::string(); }, false}) {
     streams_ = {{kLegacyStream, Life::lasting}};
     for (Life life : {Life::lasting, Life::lasting, Life::passing, Life::passing, Life::passing})
       streams_.push_back({device_.create_stream(), life});

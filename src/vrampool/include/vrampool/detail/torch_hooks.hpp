@@ -50,7 +50,8 @@ class TorchHooks {
   virtual size_t headroom(int device) = 0;
   virtual void trim() = 0;
   virtual void trim_pinned() = 0;
-  virtual void add_relief(void (*relieve)()) = 0;
+  // To be emptied under pressure. `empty` must not throw.
+  virtual void add_cache(void (*empty)()) = 0;
   virtual void open_to(int device, int reader) = 0;
 
   virtual bool capture_is_open() = 0;

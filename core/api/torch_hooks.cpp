@@ -1,18 +1,28 @@
-// The pools' side of PyTorch's allocator. PyTorch calls it with or without the GIL.
-#include "vrampool/detail/torch_hooks.hpp"
+#include "api/torch_hooks.hpp"
 
-#include "bindings.hpp"
+#include "process/process.hpp"
 
-namespace vrampool::python {
+namespace vrampool::core {
 namespace {
 
 Address address_of(void* pointer) { return reinterpret_cast<Address>(pointer); }
-StreamRef ref_of(TorchStream stream) { return stream_of(address_of(stream.handle), stream.lasting); }
+StreamRef ref_of(TorchStream stream) {
+  return {address_of(stream.handle), stream.lasting ? StreamRef::Life::lasting : StreamRef::Life::passing};
+}
 TorchBlock for_torch(const Pool& pool, Block block) {
   return {reinterpret_cast<void*>(block.start), block.size,
           pool.setting().kind == Kind::pinned ? kPinnedPool : pool.setting().device};
 }
 Match match_for(bool may_be_inside) { return may_be_inside ? Match::inside : Match::start; }
+
+class Cache final : public Provider {
+ public:
+  explicit Cache(void (*empty)()) : Provider(Cost::cache), empty_(empty) {}
+  bool give(const Demand&) override { return empty_(), true; }
+
+ private:
+  void (*empty_)();
+};
 
 class Hooks final : public TorchHooks {
  public:
@@ -71,16 +81,7 @@ class Hooks final : public TorchHooks {
     pool.with_ledger([&](Ledger& ledger) { ledger.by_owner[owner_].limit = limit; });
   }
 
-  size_t headroom(int device) override {
-    Pool& pool = process.pool(Kind::device, device);
-    DeviceScope scope(process.driver(), device);
-    size_t free = process.driver().memory().free, limit = pool.limit();
-    return pool.with_ledger([&](Ledger& ledger) {
-      const Usage& own = ledger.by_owner[owner_];
-      return std::min(std::min(limit, ledger.reserved + free) - ledger.in_use,
-                      own.limit - std::min(own.limit, own.bytes));
-    });
-  }
+  size_t headroom(int device) override { return process.pool(Kind::device, device).headroom(owner_); }
 
   void trim() override {
     for_each_device_pool([](Pool& pool) { pool.trim(Pool::Trim::to_floor); });
@@ -90,7 +91,7 @@ class Hooks final : public TorchHooks {
     if (Pool* pool = existing_pool(kPinnedPool)) pool->trim(Pool::Trim::to_floor);
   }
 
-  void add_relief(void (*relieve)()) override { process.add_relief(relieve); }
+  void add_cache(void (*empty)()) override { process.pressure.add(*new Cache(empty)); }
   void open_to(int device, int reader) override { process.pool(Kind::device, device).open_to(reader); }
   bool capture_is_open() override { return process.capture_is_open(); }
   void announce_capture(TorchStream stream, int device) override {
@@ -130,11 +131,9 @@ class Hooks final : public TorchHooks {
 
 }  // namespace
 
-void bind_torch_hooks(nb::module_& module) {
-  module.def("torch_hooks", [] {
-    static TorchHooks* hooks = new Hooks;
-    return reinterpret_cast<intptr_t>(hooks);
-  });
+TorchHooks& torch_hooks() {
+  static TorchHooks* hooks = new Hooks;
+  return *hooks;
 }
 
-}  // namespace vrampool::python
+}  // namespace vrampool::core

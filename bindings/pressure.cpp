@@ -1,0 +1,100 @@
+// Python's functions as providers of memory under pressure.
+#include <sys/syscall.h>
+
+#include "bindings.hpp"
+#include "interpreter/errand.hpp"
+#include "process/default_pool.hpp"
+
+namespace vrampool::python {
+namespace {
+
+bool holds_gil() { return Py_IsInitialized() && PyGILState_Check(); }
+
+void wait_without_gil_if_held(const std::function<void()>& wait) {
+  holds_gil() ? wait_without_gil(wait) : wait();
+}
+
+// At the main thread's next step in Python. False if Python has no room to note it.
+bool raise_soon(nb::handle exception) {
+  auto raise = [](void* kept) {
+    set_exception(nb::steal(static_cast<PyObject*>(kept)));
+    return -1;
+  };
+  if (Py_AddPendingCall(raise, exception.ptr()) != 0) return false;
+  exception.inc_ref();
+  return true;
+}
+
+// Its function takes a device, or None for every one.
+class PythonProvider final : public Provider {
+ public:
+  PythonProvider(Cost its_cost, nb::object function) : Provider(its_cost), function_(std::move(function)) {}
+
+  bool give(const Demand& demand) override {
+    if (!demand.is_shortage) return call(demand.device), true;
+    if (holds_gil()) return call_quietly(demand.device);
+    // The collector would run finalisers that may need the locks of the thread that is short.
+    return cost == Cost::cache && run_errand([this, device = demand.device] { return call_quietly(device); });
+  }
+
+ private:
+  void call(int device) {
+    nb::object argument = nb::cast(device == Demand::kEveryDevice ? std::nullopt : std::optional(device));
+    call_python(function_, "(O)", argument.ptr());
+  }
+
+  bool call_quietly(int device) {
+    nb::error_scope keep_pending_error;
+    try {
+      return call(device), true;
+    } catch (nb::python_error& error) {
+      // Our errors, CuPy's and PyTorch's are of these two classes. Any other is a signal handler's, which
+      // the program must still get.
+      bool is_failure = error.matches(PyExc_RuntimeError) || error.matches(error_class_);
+      bool runs_signal_handlers = syscall(SYS_gettid) == getpid();
+      if (!is_failure && runs_signal_handlers && raise_soon(error.value())) return false;
+      error.discard_as_unraisable(function_);
+      return false;
+    }
+  }
+
+  nb::object function_;
+  nb::object error_class_ = nb::module_::import_(kErrorsModule).attr("Error");
+};
+
+}  // namespace
+
+void bind_pressure(nb::module_& module) {
+  nb::enum_<Cost>(module, "Cost")
+      .value("cache", Cost::cache)
+      .value("garbage", Cost::garbage)
+      .value("workspace", Cost::workspace);
+  nb::class_<PythonProvider>(module, "Provider").def("remove", [](PythonProvider& provider) {
+    process.pressure.remove(provider);
+  });
+  module.def(
+      "add_provider",
+      [](Cost cost, nb::callable function) {
+        auto* provider = new PythonProvider(cost, std::move(function));
+        process.pressure.add(*provider);
+        return provider;
+      },
+      nb::rv_policy::reference);
+  module.def("reclaim", [](Cost dearest) {
+    process.pressure.reclaim({Demand::kEveryDevice, Demand::kEverything, dearest, false});
+  });
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(end_errands));
+
+  module.def(
+      "default_pool_usage",
+      [](int device) {
+        DefaultPoolUsage usage = default_pool_usage(device);
+        return std::pair(usage.reserved, usage.in_use);
+      },
+      WithoutGil());
+  module.def("trim_default_pool", trim_default_pool, "device"_a, "wait"_a, WithoutGil());
+  module.def("trim_default_pool_when_short",
+             [](int device) { trim_default_pool_when_short(device, wait_without_gil_if_held); });
+}
+
+}  // namespace vrampool::python

@@ -1,0 +1,150 @@
+#include "pool/arena.hpp"
+
+#include "supply/page_supply.hpp"
+#include "supply/slab_supply.hpp"
+
+namespace vrampool::core {
+namespace {
+
+// When more is in use than ever before, the pool grows by up to this fraction beyond it rather than stitch.
+// At other times it does not: each growth changes later placements, and a repeating program must settle.
+constexpr size_t kSlackDivisor = 100;
+
+}  // namespace
+
+Arena::Arena(const PoolSetting& setting, BlockTable& blocks, const Fences& fences)
+    : setting_(setting), blocks_(blocks), fences_(fences) {
+  current_lane_ = &lanes_.streamless;
+  ++current_lane_->blocks;
+}
+
+[[gnu::noinline]] Lane& Arena::switch_lane(StreamKey key) {
+  Lane& lane = lanes_.of_stream(key);
+  if (&lane != current_lane_) {
+    retire_recent();
+    if (current_lane_->last_free == fences_.now()) unfenced_ += current_lane_->bytes;
+  }
+  --current_lane_->blocks;  // the current lane counts one extra, so that it is never swept
+  ++lane.blocks;
+  current_key_ = key;
+  return *(current_lane_ = &lane);
+}
+
+bool Arena::is_own_stream(const Range* block, Sighting stream) {
+  const Lane& own = *block->lane;
+  if (stream.is_capturing || own.held) [[unlikely]]
+    return stream.is_capturing && own.held && own.stream == stream.key;
+  return own.stream == (stream.key == current_key_ ? *current_lane_ : lanes_.of_stream(stream.key)).stream;
+}
+
+Range* Arena::take_at_hand(size_t size, Lane& source) {
+  retire_recent();
+  space_.store.prepare(6);
+  bool small = size <= kLargestSmall;
+  Range* range = source.bins(small).find(size);
+  // Small blocks keep to their stream's pages. For a large one, the closer fit leaves less to stitch later.
+  if (!range || !small) {
+    Range* clean = space_.clean.bins(small).find(size);
+    if (clean && (!range || clean->size < range->size)) range = clean;
+  }
+  if (!range && small) {
+    Range* page = page_at_hand(source);
+    if (!page) page = page_at_hand(space_.clean);
+    if (page) return space_.open_small_page(page, size);
+  }
+  return range ? space_.take(range, size) : nullptr;
+}
+
+Range* Arena::page_at_hand(Lane& lane) {
+  for (size_t size : {kPageSize, 2 * kPageSize}) {
+    Range* range = lane.bins(false).find(size);
+    if (!range) break;
+    Address start = setting_.maps_pages ? round_up(range->start, kPageSize) : range->start;
+    if (start + kPageSize <= range->end()) return space_.carve(range, start, kPageSize);
+  }
+  return nullptr;
+}
+
+Range* Arena::take_from_supply(size_t size, Lane& source, size_t in_use,
+                               const std::function<size_t()>& room) {
+  if (Range* block = take_at_hand(size, source)) return block;
+
+  bool small = size <= kLargestSmall;
+  size_t wanted = in_use + size;
+  Need need{.size = small ? kPageSize : size,
+            .for_small_blocks = small,
+            .lane = source,
+            .room = 0,
+            .lean_size = wanted > high_water_ ? wanted + wanted / kSlackDivisor : 0,
+            .bytes_requested = bytes_requested_};
+  Range* range = supply().reuse(need);
+  if (!range && room) {
+    need.room = room();
+    range = supply_->obtain(need);
+  }
+  if (range) high_water_ = std::max(high_water_, wanted);
+  return range && small ? space_.open_small_page(range, size) : range;
+}
+
+Range* Arena::take_from_other_class(size_t size, Lane& source) {
+  retire_recent();
+  space_.store.prepare(1);
+  for (Lane* lane : {&source, &space_.clean})
+    if (Range* range = lane->bins(size > kLargestSmall).find(size)) return space_.take(range, size);
+  return nullptr;
+}
+
+Lane& Arena::lane_for_unusual_free(const Range* block, bool ordered, StreamRef::Life life, CaptureList open) {
+  Lane& own = *block->lane;
+  if (setting_.is_device_memory() && !block->shared && (ordered || !own.stream))
+    std::erase_if(open, [&](const auto& capture) { return capture->device != setting_.device; });
+  if (!open.empty() || own.held) return lanes_.out_of_reach(std::move(open), own, ordered);
+  if (ordered) return own;
+  if (life == StreamRef::Life::finished) return space_.clean;
+  return life == StreamRef::Life::none || !own.stream ? lanes_.streamless : lanes_.parked;
+}
+
+void Arena::put_back(Range* block, Lane& lane) {
+  blocks_.remove(block);
+  --block->lane->blocks;
+  if (&lane != current_lane_ || !lane.stream) unfenced_ += block->size;
+  if (block->stitched) [[unlikely]]
+    supply_->take_apart(block, lane, fences_.now());
+  else
+    space_.give(block, lane, fences_.now());
+}
+
+// Pinned memory belongs to no device, and must not cost a context on one that the program does not use.
+DeviceScope Arena::enter() {
+  if (setting_.kind == Kind::pinned && !supply_) context_device_ = device_in_use(setting_.driver);
+  return {setting_.driver, context_device_};
+}
+
+size_t Arena::growth_step() const { return setting_.maps_pages ? kPageSize : SlabSupply::kGranule; }
+
+Supply& Arena::supply() {
+  if (supply_) return *supply_;
+  if (!setting_.maps_pages)
+    return *(supply_ = std::make_unique<SlabSupply>(counted_, setting_.captures, space_, setting_.kind));
+  supply_ = std::make_unique<PageSupply>(counted_, space_, setting_.device);
+  for (int peer : peers_) supply_->open_to(peer);
+  return *supply_;
+}
+
+void Arena::shrink(size_t target, size_t floor) {
+  supply_->shrink(target, floor);
+  lanes().sweep();
+  high_water_ = std::min(high_water_, supply_->reserved());
+}
+
+void Arena::open_to(int device) {
+  if (std::ranges::count(peers_, device)) return;
+  peers_.reserve(peers_.size() + 1);
+  if (supply_) {
+    DeviceScope scope = enter();
+    supply_->open_to(device);
+  }
+  peers_.push_back(device);
+}
+
+}  // namespace vrampool::core

@@ -1,0 +1,110 @@
+// A pool's memory: its free space, the lanes that sort it, and the supply behind it.
+// The last block freed stays whole, since the next request is often for the same size. Nothing outside sees
+// that: every way to the lanes or the free space puts the block back first.
+#pragma once
+
+#include "order/fences.hpp"
+#include "order/lanes.hpp"
+#include "pool/setting.hpp"
+#include "space/block_table.hpp"
+#include "supply/supply.hpp"
+
+namespace vrampool::core {
+
+class Arena {
+ public:
+  Arena(const PoolSetting& setting, BlockTable& blocks, const Fences& fences);
+
+  Lane& lane_for(StreamKey key) { return key == current_key_ ? *current_lane_ : switch_lane(key); }
+  Lane& lane_for(std::shared_ptr<Capture> capture, StreamKey key) {
+    return lanes_.of_capture(std::move(capture), key);
+  }
+  // What a lane's requests take from.
+  Lane& source_for(Lane& lane) { return lane.stream ? lane : space_.clean; }
+  bool is_current(const Range* block, StreamKey key) const {
+    return key == current_key_ && block->lane == current_lane_;
+  }
+  bool is_own_stream(const Range* block, Sighting stream);
+
+  // The fast path's two ends. Such a block never leaves the block table.
+  bool has_recent(size_t size, const Lane& lane) const {
+    return recent_ && recent_->size == size && recent_->lane == &lane;
+  }
+  Range* take_recent() { return std::exchange(recent_, nullptr); }
+  void keep_recent(Range* block) {
+    retire_recent();
+    block->state = Range::State::just_freed;
+    recent_ = block;
+  }
+
+  // Counts a request that the fast path could not serve.
+  void note_request(size_t size) {
+    retire_recent();
+    ++requests_;
+    bytes_requested_ += size;
+  }
+  uint64_t requests() const { return requests_; }
+
+  // Each is null if it finds no room. The first takes constant time.
+  Range* take_at_hand(size_t size, Lane& source);
+  // Grows only if given room, which is asked for only then. Needs a DeviceScope.
+  Range* take_from_supply(size_t size, Lane& source, size_t in_use, const std::function<size_t()>& room);
+  // Small and large blocks share a page only as the last resort.
+  Range* take_from_other_class(size_t size, Lane& source);
+
+  // Where a block goes that was not freed in the order of its own stream alone, or that captures may touch.
+  Lane& lane_for_unusual_free(const Range* block, bool ordered, StreamRef::Life life, CaptureList open);
+  void put_back(Range* block, Lane& lane);
+
+  Lanes& lanes() {
+    retire_recent();
+    return lanes_;
+  }
+  Lane& clean() { return space_.clean; }
+  // Bytes that the current stream can have only after a fence.
+  size_t unfenced() const { return unfenced_; }
+  bool is_crowded() const { return lanes_.is_crowded(); }
+  // Every block freed so far belongs to the epoch that is about to be closed.
+  void end_epoch() {
+    retire_recent();
+    unfenced_ = 0;
+  }
+
+  DeviceScope enter();
+  int context_device() const { return context_device_; }
+  size_t reserved() const { return supply_ ? supply_->reserved() : 0; }
+  size_t growth_step() const;
+  uint64_t driver_calls() const { return counted_.calls(); }
+  bool has_supply() const { return supply_ != nullptr; }
+  // Made on first use, since it needs a context. Needs a DeviceScope, as shrink() does.
+  Supply& supply();
+  void shrink(size_t target, size_t floor);
+  void open_to(int device);
+
+ private:
+  void retire_recent() {
+    if (Range* block = std::exchange(recent_, nullptr)) put_back(block, *block->lane);
+  }
+  Lane& switch_lane(StreamKey key);
+  Range* page_at_hand(Lane& lane);
+
+  Range* recent_ = nullptr;
+  StreamKey current_key_ = 0;
+  Lane* current_lane_;
+  const PoolSetting& setting_;
+  BlockTable& blocks_;
+  const Fences& fences_;
+  int context_device_ = setting_.device;
+
+  uint64_t requests_ = 0, bytes_requested_ = 0;
+  size_t unfenced_ = 0;
+  size_t high_water_ = 0;  // of bytes in use, since the last trim
+
+  FreeSpace space_;
+  Lanes lanes_{setting_.driver, setting_.captures, space_, setting_.device};
+  CountedDriver counted_{setting_.driver};
+  std::vector<int> peers_;
+  std::unique_ptr<Supply> supply_;
+};
+
+}  // namespace vrampool::core

@@ -1,0 +1,50 @@
+// How much a pool may hold, how much it must keep, and how much it does hold.
+#pragma once
+
+#include "observe/ledger.hpp"
+#include "pool/setting.hpp"
+#include "space/ranges.hpp"
+
+namespace vrampool::core {
+
+class Budget {
+ public:
+  explicit Budget(const PoolSetting& setting) : limit(setting.limit), setting_(setting) {}
+
+  Ledger ledger;
+  size_t limit;
+  size_t floor = 0;  // what reserve() took
+
+  bool owner_may_take(const Request& request) const {
+    return ledger.allows(request.owner, round_up(request.size, kAlignment));
+  }
+
+  // False if no remedy could ever make room. Managed memory may exceed the device, if its user asks for that
+  // with a limit.
+  bool could_ever_serve(const Request& request, size_t size) const {
+    bool is_oversubscribed = setting_.kind == Kind::managed && limit != kNoLimit;
+    return size <= (is_oversubscribed ? limit : std::min(limit, setting_.capacity)) &&
+           request.size <= ledger.by_owner[request.owner].limit;
+  }
+
+  // The most that the pool may grow by. Needs a DeviceScope.
+  size_t room() const {
+    size_t most = limit;
+    // Nothing tells how much of it is on the card already, so all of it counts against what is free.
+    if (setting_.kind == Kind::managed && limit == kNoLimit) most = setting_.driver.memory().free;
+    most = std::min(most, kSizeBound / 2);
+    return most - std::min(most, ledger.reserved);
+  }
+
+  // The most that one more block of this owner could have, with so much free on the card.
+  size_t headroom(Owner owner, size_t free) const {
+    const Usage& own = ledger.by_owner[owner];
+    return std::min(std::min(limit, ledger.reserved + free) - ledger.in_use,
+                    own.limit - std::min(own.limit, own.bytes));
+  }
+
+ private:
+  const PoolSetting& setting_;
+};
+
+}  // namespace vrampool::core

@@ -1,0 +1,54 @@
+// What a pool is made with, and what passes between it and its callers.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "observe/owners.hpp"
+#include "order/captures.hpp"
+
+namespace vrampool::core {
+
+struct PoolSetting {
+  Driver& driver;
+  Captures& captures;
+  const Owners& owners;
+  Kind kind;
+  int device;
+  bool maps_pages;
+  size_t capacity;  // of the device, or of the host
+  size_t limit;
+  // These two run outside the lock. The first asks the process for memory, and says how much came.
+  size_t (*reclaim)(int device, size_t bytes);
+  std::string (*find_line)(bool may_take_gil);  // of Python, on the calling thread
+  bool has_guards;
+
+  bool is_device_memory() const { return kind == Kind::device; }
+};
+
+// Runs a wait for the GPU on a caller's behalf, so that Python can let other threads run meanwhile.
+using WaitWrapper = void (*)(const std::function<void()>& wait);
+
+struct Request {
+  size_t size;
+  StreamRef stream;
+  Owner owner;
+  WaitWrapper wrap_wait = nullptr;
+  bool may_take_gil = false;  // to find its line of Python
+};
+
+struct Block {
+  Address start;
+  size_t size;
+};
+
+// A block's start is found in constant time. An address inside one costs a pass over the live blocks.
+enum class Match { start, inside };
+
+struct Statistics {
+  size_t reserved, in_use, pending, peak_reserved, peak_in_use;
+  uint64_t driver_calls;
+  std::vector<std::pair<std::string, size_t>> by_owner;
+};
+
+}  // namespace vrampool::core

@@ -1,0 +1,108 @@
+// Sizing a pool from outside, and saying what it holds.
+#include "pool/messages.hpp"
+#include "pool/pool.hpp"
+
+namespace vrampool::core {
+
+void Pool::reserve(size_t bytes) {
+  Lock lock(lock_);
+  size_t step = arena_.growth_step(), limit = budget_.limit;
+  if (bytes <= limit && limit >= step) bytes = std::min(bytes, round_down(limit, step));
+  if (bytes > budget_.ledger.reserved) {
+    DeviceScope scope = arena_.enter();
+    Recount recount{*this};
+    size_t missing = bytes - budget_.ledger.reserved, room = budget_.room();
+    bool is_possible = missing <= room && (setting_.kind == Kind::managed || bytes <= setting_.capacity);
+    if (!is_possible || !arena_.supply().grow(missing, room)) report_shortage(bytes, std::nullopt);
+  }
+  budget_.floor = std::max(budget_.floor, bytes);
+}
+
+size_t Pool::limit() {
+  Lock lock(lock_);
+  return budget_.limit;
+}
+
+void Pool::set_limit(size_t bytes) {
+  Lock lock(lock_);
+  const Ledger& ledger = budget_.ledger;
+  auto refuse_because = [&](const std::string& cause) {
+    refuse("can't limit " + title_of(setting_) + " to " + format_size(bytes) + ": " + cause);
+  };
+  if (bytes < ledger.in_use) refuse_because(format_size(ledger.in_use) + " is in use. Free some first");
+  if (bytes < budget_.floor)
+    refuse_because("reserve() keeps " + format_size(budget_.floor) +
+                   ". Call free_unused() first to undo that");
+  size_t floor = std::min(budget_.floor, round_down(bytes, arena_.growth_step()));
+  if (ledger.reserved > bytes) shrink(lock, bytes, floor, true);
+  if (ledger.reserved > bytes)
+    refuse_because(format_size(ledger.reserved) + " stays reserved after trimming, because live blocks" +
+                   (floor ? ", graphs or reserve()" : " or graphs") + " hold parts of it. Free some first");
+  budget_.limit = bytes;
+  budget_.floor = std::min(budget_.floor, floor);
+}
+
+void Pool::trim(Trim how) {
+  Lock lock(lock_);
+  if (how == Trim::all) reclaimer_.await_dying_graphs(lock);
+  shrink(lock, 0, how == Trim::all ? 0 : budget_.floor, how != Trim::to_floor_no_wait);
+  if (how == Trim::all) budget_.floor = 0;
+}
+
+void Pool::shrink(Lock& lock, size_t target, size_t floor, bool wait) {
+  if (!arena_.has_supply()) return;
+  DeviceScope scope = arena_.enter();
+  Recount recount{*this};
+  // cuDNN's autotuner empties the cache again and again: don't stall it when there is nothing to gain.
+  bool may_gain = budget_.ledger.reserved > std::max(budget_.ledger.in_use, floor);
+  if (may_gain && wait) reclaimer_.wait_on_host(&lock, nullptr);
+  if (may_gain) reclaimer_.settle();
+  arena_.shrink(target, floor);
+}
+
+size_t Pool::headroom(Owner owner) {
+  size_t free = (DeviceScope(setting_.driver, setting_.device), setting_.driver.memory().free);
+  Lock lock(lock_);
+  return budget_.headroom(owner, free);
+}
+
+void Pool::open_to(int device) {
+  Lock lock(lock_);
+  arena_.open_to(device);
+}
+
+void Pool::fence_ahead() {
+  Lock lock(lock_);
+  if (budget_.ledger.reserved == budget_.ledger.in_use) return;
+  DeviceScope scope = arena_.enter();
+  reclaimer_.settle();
+}
+
+Statistics Pool::statistics() {
+  Lock lock(lock_);
+  if (pending() > 0) {
+    DeviceScope scope = arena_.enter();
+    reclaimer_.settle();
+  }
+  const Ledger& ledger = budget_.ledger;
+  Statistics statistics{ledger.reserved,    ledger.in_use,         pending(), ledger.peak_reserved,
+                        ledger.peak_in_use, arena_.driver_calls(), {}};
+  for (size_t owner = 0; owner < setting_.owners.count(); ++owner)
+    if (const Usage& usage = ledger.by_owner[owner]; usage.blocks_ever > 0)
+      statistics.by_owner.emplace_back(setting_.owners.name(static_cast<Owner>(owner)), usage.bytes);
+  return statistics;
+}
+
+uint64_t Pool::driver_calls() {
+  Lock lock(lock_);
+  return arena_.driver_calls();
+}
+
+void Pool::recount() {
+  size_t bytes = arena_.reserved();
+  if (bytes == budget_.ledger.reserved) return;
+  budget_.ledger.set_reserved(bytes);
+  observers_.tell(&Observer::reserved, {setting_.kind, setting_.device, 0, bytes});
+}
+
+}  // namespace vrampool::core

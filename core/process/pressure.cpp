@@ -1,0 +1,63 @@
+#include "process/pressure.hpp"
+
+#include <bitset>
+
+#include "process/process.hpp"
+
+namespace vrampool::core {
+
+void Pressure::add(Provider& provider) {
+  for (auto& slot : providers_)
+    if (Provider* found = nullptr; slot.compare_exchange_strong(found, &provider)) return;
+  refuse("too many libraries offer memory back");
+}
+
+void Pressure::remove(Provider& provider) {
+  for (auto& slot : providers_)
+    if (slot == &provider) slot = nullptr;
+}
+
+size_t Pressure::reclaim(const Demand& demand) {
+  // What a provider runs may allocate, and run out, in its turn.
+  thread_local bool is_short = false;
+  if (demand.is_shortage && is_short) return 0;
+  struct Restore {
+    bool was_short;
+    ~Restore() { is_short = was_short; }
+  } restore{std::exchange(is_short, is_short || demand.is_shortage)};
+
+  bool is_measured = demand.bytes != Demand::kEverything;
+  size_t before = is_measured ? spare_on(demand.device) : 0, gained = 0;
+  std::bitset<kMostProviders> has_failed;
+  // Caches come twice, since what the collector frees may land in them.
+  for (Cost cost : {Cost::cache, Cost::garbage, Cost::cache, Cost::workspace}) {
+    if (cost > demand.dearest) break;
+    for (size_t index = 0; index < kMostProviders; ++index) {
+      Provider* provider = providers_[index];
+      if (!provider || provider->cost != cost || has_failed[index] || !is_safe(cost)) continue;
+      has_failed[index] = !provider->give(demand);
+      if (is_measured) gained = std::max(spare_on(demand.device), before) - before;
+      if (gained >= demand.bytes) return gained;
+    }
+  }
+  return gained;
+}
+
+// Libraries free and query in ways that a capture forbids, and a graph may still use their workspaces.
+bool Pressure::is_safe(Cost cost) const {
+  if (cost == Cost::workspace) return !process_.has_seen_a_capture();
+  return cost == Cost::garbage || !process_.capture_is_open();
+}
+
+size_t Pressure::spare_on(int device) const {
+  size_t bytes = 0;
+  process_.for_each_pool([&](Pool& pool) {
+    if (pool.setting().kind == Kind::pinned || pool.setting().device == device)
+      bytes += pool.with_ledger([](const Ledger& ledger) { return ledger.unused(); });
+  });
+  // The pinned pool's device need not be one that the program uses.
+  if (!process_.driver().has_context(device)) return bytes;
+  return bytes + process_.device_memory(device).free;
+}
+
+}  // namespace vrampool::core

@@ -1,0 +1,63 @@
+// The one way to ask the process for memory back. Whoever keeps some beside the pools is a provider.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+namespace vrampool::core {
+
+class Process;
+
+// Cheapest first.
+enum class Cost {
+  cache,      // memory that a library keeps beside the pool, or blocks that it is done with
+  garbage,    // what Python's collector would free
+  workspace,  // kept by a library from its first call. Only a leak check goes this far
+};
+
+struct Demand {
+  static constexpr int kEveryDevice = -1;
+  static constexpr size_t kEverything = SIZE_MAX;
+
+  int device;
+  size_t bytes;
+  Cost dearest;
+  // A pool asks in the middle of some library's call. Anyone else can be told of a provider's failure.
+  bool is_shortage;
+};
+
+class Provider {
+ public:
+  explicit Provider(Cost its_cost) : cost(its_cost) {}
+  virtual ~Provider() = default;
+
+  // Runs outside every lock of the core, on any thread. False if asking again now would be no use.
+  virtual bool give(const Demand& demand) = 0;
+
+  const Cost cost;
+};
+
+class Pressure {
+ public:
+  explicit Pressure(Process& process) : process_(process) {}
+
+  // A provider is never destroyed, since another thread may be asking it.
+  void add(Provider& provider);
+  void remove(Provider& provider);
+
+  // Asks the providers, cheapest first, until the device's pools and the card have gained the bytes.
+  // Returns what they gained, or 0 for a demand of everything, which is not measured.
+  size_t reclaim(const Demand& demand);
+
+ private:
+  static constexpr size_t kMostProviders = 32;
+
+  bool is_safe(Cost cost) const;
+  size_t spare_on(int device) const;
+
+  Process& process_;
+  std::atomic<Provider*> providers_[kMostProviders] = {};
+};
+
+}  // namespace vrampool::core
