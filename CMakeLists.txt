@@ -2,14 +2,14 @@ cmake_minimum_required(VERSION 3.20)
 project(vrampool LANGUAGES CXX)
 
 option(VRAMPOOL_WERROR "Treat compiler warnings as errors" OFF)
+option(VRAMPOOL_SANITIZE "Build the C++ tests under the sanitizers, in place of the package" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${VRAMPOOL_WERROR}>:-Werror>)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)
 
 # Only the driver's headers are needed, from NVIDIA's wheel or a toolkit: libcuda is opened at run time.
@@ -23,10 +23,19 @@ if(NOT cuda_headers)
 endif()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS core/*.cpp)
+function(set_up_core target)
+  target_include_directories(${target} PUBLIC core src/vrampool/include)
+  target_include_directories(${target} SYSTEM PRIVATE "${cuda_headers}")
+  target_link_libraries(${target} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+endfunction()
+
+if(VRAMPOOL_SANITIZE)
+  include(tools/sanitizers.cmake)
+  return()
+endif()
+
 add_library(vrampool SHARED ${core_sources})
-target_include_directories(vrampool PUBLIC core src/vrampool/include)
-target_include_directories(vrampool SYSTEM PRIVATE "${cuda_headers}")
-target_link_libraries(vrampool PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+set_up_core(vrampool)
 # Calls within the library bind directly, so they can be inlined. It is never unloaded: frees arrive until exit.
 target_compile_options(vrampool PRIVATE ${warnings} -fno-semantic-interposition)
 target_link_options(vrampool PRIVATE LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
@@ -37,6 +46,8 @@ if(NOT DEFINED CMAKE_INTERPROCEDURAL_OPTIMIZATION)
   set_target_properties(vrampool PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${can_optimise_across_files})
 endif()
 
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 target_compile_options(_core PRIVATE ${warnings})
