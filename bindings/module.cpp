@@ -24,7 +24,7 @@ void relieve_from_python() {
   nb::error_scope keep_pending_error;
   nb::object relieve, failure;
   try {
-    relieve = nb::module_::import_("vrampool._relief").attr("relieve");
+    relieve = nb::module_::import_("vrampool._base.relief").attr("relieve");
     failure = call_python(relieve, "");
   } catch (nb::python_error& error) {
     bool runs_signal_handlers = syscall(SYS_gettid) == getpid();
@@ -100,7 +100,7 @@ void set_python_error(const Error& error) {
   std::string_view text = error.what();
   nb::object message =
       nb::steal(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
-  nb::object errors = nb::steal(PyImport_ImportModule("vrampool._errors"));
+  nb::object errors = nb::steal(PyImport_ImportModule("vrampool._base.errors"));
   if (message && errors) PyErr_SetObject(errors.attr(name).ptr(), message.ptr());
 }
 

@@ -18,7 +18,10 @@ from host_suite import is_pinned, random_bytes
 from support import KIB, Stream, holds_only, simulator
 
 import vrampool
-from vrampool import _access, _copy, _core, _libraries, _persistent, _staging
+from vrampool import _core
+from vrampool._arrays import libraries
+from vrampool._persistent import access, variables
+from vrampool._transfer import copy, staging
 
 KINDS = ("device", "pinned", "managed")
 SCENARIOS = {}
@@ -35,14 +38,14 @@ def scenario(*cases):
 @pytest.fixture
 def quick_rounds(pool, monkeypatch):
     """Stages tiny copies through a ring of two slots, and hides pytest's own objects from the collector."""
-    monkeypatch.setattr(_copy, "_WORTH_STAGING", 8 * KIB)
-    monkeypatch.setattr(_staging, "_SLOT", 4 * KIB)
-    monkeypatch.setattr(_staging, "_MOST_THREADS", 1)
-    monkeypatch.setattr(_staging, "_SLOTS_IN_FLIGHT", 1)
+    monkeypatch.setattr(copy, "_WORTH_STAGING", 8 * KIB)
+    monkeypatch.setattr(staging, "_SLOT", 4 * KIB)
+    monkeypatch.setattr(staging, "_MOST_THREADS", 1)
+    monkeypatch.setattr(staging, "_SLOTS_IN_FLIGHT", 1)
     gc.freeze()
     yield
     gc.unfreeze()
-    _persistent._variables.clear()
+    variables._variables.clear()
 
 
 def scenarios_without(*words):
@@ -253,7 +256,7 @@ def hinting():
 
 
 def new_variable(name="disturbed.variable"):
-    _persistent._variables.pop(name, None)
+    variables._variables.pop(name, None)
     return vrampool.persistent(name, lambda: numpy.ones(9 * KIB if "large" in name else 8, "uint8"))
 
 
@@ -271,8 +274,8 @@ def open_on_device(variable, mode, stream, current=None):
     """`current` is the current stream of a GPU library, for which this stands in."""
     if current is None:
         return variable.on_device(mode, stream=stream)
-    library = _libraries.NO_LIBRARY._replace(current_stream=lambda device: (current.ptr, current))
-    return _access.Access(variable, mode, library, stream)
+    library = libraries.NO_LIBRARY._replace(current_stream=lambda device: (current.ptr, current))
+    return access.Access(variable, mode, library, stream)
 
 
 @scenario(

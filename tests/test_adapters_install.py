@@ -44,8 +44,8 @@ STAND_INS = {
 }
 # install() hooks nothing on the simulated device, so it is told that there is a GPU.
 PRELUDE = """
-import os, sys, types, warnings, pytest, vrampool, vrampool._install
-vrampool._install._core = types.SimpleNamespace(check_environment=lambda: None,
+import os, sys, types, warnings, pytest, vrampool, vrampool._adapters.install
+vrampool._adapters.install._core = types.SimpleNamespace(check_environment=lambda: None,
     is_simulated=lambda: False, check_cuda_driver=lambda: None)
 sys.modules.update(torch=None, cupy=None)
 for name in [name for name in sys.modules if name.partition(".")[0] == "cuda"]:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import GIB, Stream
 
 import vrampool
-from vrampool._arguments import to_bytes
+from vrampool._base.arguments import to_bytes
 
 
 @pytest.mark.parametrize(

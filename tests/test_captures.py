@@ -144,7 +144,7 @@ def test_a_capture_holds_nothing_of_another_device(pool):
 
 def test_libraries_are_not_drained_during_a_capture(pool, monkeypatch):
     stream, drains = Stream(), []
-    monkeypatch.setattr(vrampool._relief, "cache_drains", [lambda: drains.append(1)])
+    monkeypatch.setattr(vrampool._base.relief, "cache_drains", [lambda: drains.append(1)])
     simulator.begin_capture(stream.ptr)
     with pool.allocate(MIB, stream):
         vrampool.free_unused()

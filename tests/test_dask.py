@@ -26,7 +26,7 @@ def test_one_call_reaches_every_worker_late_joiners_too(client):
     def is_installed():
         import sys
 
-        return bool(sys.modules["vrampool._install"]._statuses)
+        return bool(sys.modules["vrampool._adapters.install"]._statuses)
 
     def take_and_drop(size):
         return vrampool.pool().allocate(size).nbytes

@@ -9,10 +9,12 @@ BUSY = """
 import gc, os, signal, sys, threading, time, warnings
 import numpy, vrampool
 from support import MIB, Stream, simulator
-from vrampool import _copy, _pinning, _staging
+from vrampool._transfer import copy
+from vrampool._transfer import pinning
+from vrampool._transfer import staging
 warnings.simplefilter("ignore", DeprecationWarning)  # of a fork with threads
 signal.alarm(60)
-_copy._WORTH_STAGING, _staging._SLOT = 8192, 4096
+copy._WORTH_STAGING, staging._SLOT = 8192, 4096
 pool, array = vrampool.pool(), numpy.ones(32768, "uint8")
 variable = vrampool.persistent("busy", lambda: numpy.ones(8))
 """
@@ -29,7 +31,7 @@ def test_a_child_never_waits_for_a_lock_of_its_parents_threads():
             view = vrampool.device_view(array)
         is_held = threading.Event()
         def hold_everything():
-            with variable.on_host("rw"), variable._lock, _pinning._lock, pool._idle_release._lock:
+            with variable.on_host("rw"), variable._lock, pinning._lock, pool._idle_release._lock:
                 is_held.set()
                 time.sleep(60)
         threading.Thread(target=hold_everything, daemon=True).start()
@@ -60,7 +62,7 @@ def test_a_child_never_waits_for_a_lock_of_its_parents_threads():
 def test_a_child_can_install_while_its_parents_thread_does():
     code = """
         import os, signal, sys, threading, time, types, warnings
-        from vrampool import _install
+        from vrampool._adapters import install
         warnings.simplefilter("ignore", DeprecationWarning)  # of a fork with threads
         is_hooking, parent = threading.Event(), os.getpid()
         def hook():
@@ -68,12 +70,12 @@ def test_a_child_can_install_while_its_parents_thread_does():
             time.sleep(60 * (os.getpid() == parent))
             return "pooled", ""
         sys.modules["cupy"] = sys.modules["vrampool._adapters.cupy"] = types.ModuleType("cupy")
-        sys.modules["cupy"].hook, _install._obstacle = hook, lambda library: None
-        threading.Thread(target=_install.install, args=["cupy"], daemon=True).start()
+        sys.modules["cupy"].hook, install._obstacle = hook, lambda library: None
+        threading.Thread(target=install.install, args=["cupy"], daemon=True).start()
         is_hooking.wait()
         if os.fork() == 0:
             signal.alarm(30)
-            sys.exit(_install.install("cupy")["cupy"].state != "pooled")
+            sys.exit(install.install("cupy")["cupy"].state != "pooled")
         print(os.wait()[1])
     """
     assert run_python(code).stdout == "0\n"

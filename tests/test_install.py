@@ -8,7 +8,7 @@ from support import GIB, MIB
 
 import vrampool
 from vrampool._adapters import require_version
-from vrampool._import_watch import after_import
+from vrampool._adapters.import_hook import after_import
 
 
 @pytest.fixture

@@ -22,7 +22,8 @@ from disturbed_calls import (
 from support import KIB, run_python
 
 import vrampool
-from vrampool import _relief, _workers
+from vrampool._base import relief
+from vrampool._transfer import workers
 
 pytestmark = pytest.mark.usefixtures("quick_rounds")
 
@@ -99,7 +100,7 @@ def test_a_handlers_exception_while_the_pool_looks_for_garbage_is_not_lost(pool,
     def handle_signal():
         raise exception
 
-    monkeypatch.setattr(_relief, "cache_drains", [handle_signal])
+    monkeypatch.setattr(relief, "cache_drains", [handle_signal])
     pool.limit = "4MiB"
     with pool.allocate("4MiB"), pytest.raises(type(exception)) as caught:
         pool.allocate("4MiB")
@@ -110,7 +111,7 @@ def test_a_handlers_exception_while_the_pool_looks_for_garbage_is_not_lost(pool,
 
 def test_an_interrupt_while_a_first_use_runs_short_leaves_the_variable_usable(pool, monkeypatch):
     variable, pool.limit = vrampool.persistent("short", lambda: [1]), "4MiB"
-    monkeypatch.setattr(_relief, "cache_drains", [interrupt])
+    monkeypatch.setattr(relief, "cache_drains", [interrupt])
     with pool.allocate("4MiB"), pytest.raises(KeyboardInterrupt), variable.on_host("r"):
         pass
     monkeypatch.undo()
@@ -125,7 +126,7 @@ def test_a_cache_that_fails_to_drain_is_reported_and_the_request_fails_as_usual(
     reports = []
     monkeypatch.setattr(sys, "unraisablehook", lambda report: reports.append(report.exc_type))
     pool.limit = "4MiB"
-    monkeypatch.setattr(_relief, "cache_drains", [fail])
+    monkeypatch.setattr(relief, "cache_drains", [fail])
     with pool.allocate("4MiB"), pytest.raises(MemoryError):
         pool.allocate("4MiB")
     monkeypatch.undo()
@@ -178,12 +179,12 @@ def test_after_a_real_signal_no_thread_of_a_staged_copy_still_writes(pool, monke
         has_returned.wait(0.05)
         events.append("written")
 
-    def leave(workers, *exception, stop=_workers.Workers.__exit__):
+    def leave(workers, *exception, stop=workers.Workers.__exit__):
         is_stopping.set()
         stop(workers, *exception)
 
     monkeypatch.setattr(ctypes, "memmove", slow_move)
-    monkeypatch.setattr(_workers.Workers, "__exit__", leave)
+    monkeypatch.setattr(workers.Workers, "__exit__", leave)
     with pytest.raises(KeyboardInterrupt):
         vrampool.copy(numpy.zeros(16 * KIB, "uint8"), pool.allocate(16 * KIB))
     events.append("returned")

@@ -104,7 +104,7 @@ def test_children_get_the_pool_and_the_limit_however_they_start():
         import multiprocessing, subprocess, sys
 
         def work(mib):
-            assert sys.modules["vrampool._install"]._statuses
+            assert sys.modules["vrampool._adapters.install"]._statuses
             import vrampool
             assert vrampool.pool().limit == 64 << 20
             vrampool.pool().allocate(mib << 20)
@@ -163,7 +163,7 @@ def test_the_program_starts_before_numpy_and_the_driver():
 def test_the_users_sitecustomize_still_runs_once(folder, ending):
     os.mkdir("mine")
     write("mine/sitecustomize.py", f"import sys; sys.runs = getattr(sys, 'runs', 0) + 1\n{ending}")
-    code = "import sys; print(sys.runs, 'vrampool._install' in sys.modules, sys.modules.get('sitecustomize'))"
+    code = "import sys; print(sys.runs, 'vrampool._adapters.install' in sys.modules, sys.modules.get('sitecustomize'))"
     paths = os.pathsep.join(filter(None, [str(folder / "mine"), os.environ.get("PYTHONPATH")]))
     result = run(write("show.py", code), PYTHONPATH=paths)
     assert result.stdout.startswith("1 True")

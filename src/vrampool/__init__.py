@@ -1,17 +1,17 @@
 """One GPU memory pool for every library in a Python process."""
 
-from vrampool._arrays import empty, record_stream
-from vrampool._buffer import Buffer
-from vrampool._copy import copy
-from vrampool._errors import Error, OutOfMemoryError
-from vrampool._host_memory import advise, device_view, prefetch
-from vrampool._install import Status, install
-from vrampool._leaks import check_leaks
-from vrampool._persistent import Persistent, clear_persistent, persistent
-from vrampool._pinning import pin
-from vrampool._pool import Pool, device_memory, free_unused, pool, stats
-from vrampool._recording import record
-from vrampool._stats import Stats
+from vrampool._adapters.install import Status, install
+from vrampool._arrays.pooled import empty, record_stream
+from vrampool._base.errors import Error, OutOfMemoryError
+from vrampool._debug.leaks import check_leaks
+from vrampool._debug.recording import record
+from vrampool._persistent.variables import Persistent, clear_persistent, persistent
+from vrampool._pool.buffer import Buffer
+from vrampool._pool.pools import Pool, device_memory, free_unused, pool, stats
+from vrampool._pool.stats import Stats
+from vrampool._transfer.copy import copy
+from vrampool._transfer.host_memory import advise, device_view, prefetch
+from vrampool._transfer.pinning import pin
 
 __all__ = [
     "Buffer",

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from vrampool import _core
-from vrampool._leaks import finish_check
+from vrampool._debug.leaks import finish_check
 
 _ORIGINS = pytest.StashKey[_core.Origins]()
 

@@ -4,8 +4,8 @@ import asyncio
 from typing import Any
 
 import vrampool
-from vrampool._arguments import Size, describe, to_bytes
-from vrampool._errors import BadType
+from vrampool._base.arguments import Size, describe, to_bytes
+from vrampool._base.errors import BadType
 
 try:
     from distributed import Client, WorkerPlugin

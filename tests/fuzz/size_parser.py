@@ -10,7 +10,7 @@ from campaign import run_for
 
 import vrampool
 from vrampool import _core
-from vrampool._arguments import to_bytes
+from vrampool._base.arguments import to_bytes
 
 LARGEST = 2**63 - 1
 UNITS = {"": 1, "b": 1}

@@ -4,7 +4,7 @@ changed nothing. One whose classes need the right library to exist at all raises
 
 import re
 
-from vrampool._errors import Error
+from vrampool._base.errors import Error
 
 # Each library's name, and the module whose import calls for its hook.
 LIBRARIES = {

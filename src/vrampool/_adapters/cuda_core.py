@@ -8,9 +8,9 @@ from cuda import core
 
 from vrampool import _core
 from vrampool._adapters import require_version
-from vrampool._arguments import to_count
-from vrampool._errors import Error, OutOfMemoryError
-from vrampool._streams import handle_of
+from vrampool._base.arguments import to_count
+from vrampool._base.errors import Error, OutOfMemoryError
+from vrampool._base.streams import handle_of
 
 require_version("cuda.core", core.__version__, (0, 5), (1, 3))
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import cupy
 
-from vrampool import _core, _relief
+from vrampool import _core
 from vrampool._adapters import require_version
-from vrampool._errors import Error, OutOfMemoryError
+from vrampool._base import relief
+from vrampool._base.errors import Error, OutOfMemoryError
 
 _OWNER = _core.owner("cupy")
 _CUDA_ERROR_MEMORY_ALLOCATION = 2
@@ -33,8 +34,8 @@ def hook() -> tuple[str, str]:
     cupy._default_memory_pool = shared
     cupy._default_pinned_memory_pool = pinned = SharedPinnedPool(cupy.get_default_pinned_memory_pool())
     cupy.cuda.set_pinned_memory_allocator(pinned.malloc)
-    _relief.cache_drains += [shared.drain_own_pool, pinned.drain]
-    _relief.workspace_drops.append(_drop_fft_plans)
+    relief.cache_drains += [shared.drain_own_pool, pinned.drain]
+    relief.workspace_drops.append(_drop_fft_plans)
     return "pooled", "its arrays come from the pool"
 
 

@@ -9,11 +9,13 @@ from typing import Any
 import jax
 from jax._src import xla_bridge
 
-from vrampool import _core, _relief, _stats
+from vrampool import _core
 from vrampool._adapters import require_version
-from vrampool._errors import Error
-from vrampool._idle_release import Holder
-from vrampool._pool import pool
+from vrampool._base import relief
+from vrampool._base.errors import Error
+from vrampool._pool import stats
+from vrampool._pool.idle_release import Holder
+from vrampool._pool.pools import pool
 
 _ALLOCATOR, _PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"
 # JAX can't ask for memory back, so it has to find it free.
@@ -70,10 +72,10 @@ def _cooperate_with(backend: Any) -> None:
             _default_pools[number].device = device
         elif _is_on_default_pool():
             theirs = _default_pools[number] = DefaultPool(device)
-            _stats.outside_counters["jax"] = _reserved_on
+            stats.outside_counters["jax"] = _reserved_on
             if not _preallocates():
                 _core.trim_default_pool_when_short(number)
-                _relief.cache_drains.append(functools.partial(_core.trim_default_pool, number, wait=True))
+                relief.cache_drains.append(functools.partial(_core.trim_default_pool, number, wait=True))
                 idle_release.holders.append(Holder(theirs.activity, theirs.trim_once))
         idle_release.set_default(_RELEASE_AFTER)
 

@@ -9,7 +9,7 @@ from numba.cuda.cudadrv import driver
 
 from vrampool import _core
 from vrampool._adapters import require_version
-from vrampool._errors import Error, OutOfMemoryError
+from vrampool._base.errors import Error, OutOfMemoryError
 
 require_version("numba-cuda", numba_cuda.__version__, (0, 30), (0, 30))
 if config.ENABLE_CUDASIM:

@@ -8,8 +8,8 @@ import rmm
 
 from vrampool import _core
 from vrampool._adapters import require_version
-from vrampool._errors import Error
-from vrampool._streams import PER_THREAD
+from vrampool._base.errors import Error
+from vrampool._base.streams import PER_THREAD
 
 _OWNER = _core.owner("rmm")
 _MOST_DEVICES = 64

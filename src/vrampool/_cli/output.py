@@ -5,7 +5,7 @@ from typing import NoReturn
 import typer
 from rich.console import Console
 
-from vrampool._tables import printable
+from vrampool._base.tables import printable
 
 # File names and fields come from users, so nothing printed is read as markup.
 stdout = Console(markup=False, emoji=False, highlight=False)

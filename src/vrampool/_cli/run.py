@@ -10,9 +10,10 @@ from typing import Annotated
 import typer
 
 import vrampool
-from vrampool import _core, _launch
-from vrampool._arguments import to_bytes
+from vrampool import _core
+from vrampool._base.arguments import to_bytes
 from vrampool._cli.output import fail
+from vrampool._run import launch
 
 # Everything from the script or -m onwards belongs to the program.
 PASS_THROUGH = {"allow_interspersed_args": False, "ignore_unknown_options": True}
@@ -55,9 +56,9 @@ def run(
     # Absolute, since the program may change its folder. With no --record, a report's trace is temporary.
     trace = record or (report and report.with_name(f"{report.name}.{os.getpid()}.csv"))
     paths = [str(path.absolute()) if path else None for path in (trace, report)]
-    settings = _launch.Settings(os.getpid(), usage_file, paths[0], lines, paths[1], bool(record), time.time())
+    settings = launch.Settings(os.getpid(), usage_file, paths[0], lines, paths[1], bool(record), time.time())
     # The program takes this process over, so signals and the exit status need no go-between.
-    os.execve(sys.executable, [sys.executable, *program], _launch.environment_for(settings))
+    os.execve(sys.executable, [sys.executable, *program], launch.environment_for(settings))
 
 
 def _check_program(program: list[str]) -> None:

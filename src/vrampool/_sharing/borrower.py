@@ -13,8 +13,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vrampool import _core, _relief
-from vrampool._errors import Error
+from vrampool import _core
+from vrampool._base import relief
+from vrampool._base.errors import Error
 from vrampool._sharing import lender, wire
 
 
@@ -175,5 +176,5 @@ def _forget_in_child() -> None:
     _connections.clear()
 
 
-_relief.cache_drains.append(_give_back_dropped)
+relief.cache_drains.append(_give_back_dropped)
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vrampool import _core
-from vrampool._errors import Error
+from vrampool._base.errors import Error
 from vrampool._sharing import wire
 
 

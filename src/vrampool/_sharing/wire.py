@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from vrampool._errors import Error
+from vrampool._base.errors import Error
 
 # Well under the kernel's 253 a message, and under a process's usual 1,024 open files.
 MOST_DESCRIPTORS = 64

@@ -1,0 +1,1 @@
+"""Arrays: our own, other libraries', and handing memory from one to the other."""

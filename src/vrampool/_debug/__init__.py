@@ -1,0 +1,1 @@
+"""Finding problems in a running program: leak checks and recording."""

@@ -1,0 +1,1 @@
+"""Named variables that stay on the GPU between calls."""

@@ -1,0 +1,1 @@
+"""The pools, their blocks and their figures."""

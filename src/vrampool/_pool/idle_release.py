@@ -1,0 +1,108 @@
+"""`release_after`: a thread that trims a pool which has been idle."""
+
+import _thread
+import atexit
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+from vrampool import _core
+from vrampool._base.errors import Error
+
+_SHORTEST_PAUSE = 0.005
+_LONGEST_PAUSE = 1.0
+
+
+class Holder:
+    """Something that keeps unused memory, and is trimmed once its `activity` has stopped changing."""
+
+    def __init__(self, activity: Callable[[], object], trim: Callable[[], object]) -> None:
+        self._activity, self._trim = activity, trim
+        self._latest: object = None
+        self._idle_since = time.monotonic()
+
+    def restart(self) -> None:
+        self._latest = None
+
+    def trim_if_idle_for(self, seconds: float) -> None:
+        if (latest := self._activity()) != self._latest:
+            self._latest, self._idle_since = latest, time.monotonic()
+        elif time.monotonic() - self._idle_since >= seconds:
+            self._idle_since = time.monotonic()
+            self._trim()
+
+
+class _Watch:
+    """A thread's loop. Ctrl-C can break a Thread's start or an Event, so it uses only locks written in C."""
+
+    def __init__(self) -> None:
+        self._running, self._busy = threading.Lock(), threading.RLock()
+        self._running.acquire()
+
+    def run(self, pause: float, check: Callable[[], object]) -> None:
+        while not self._running.acquire(timeout=pause):
+            with self._busy:
+                if self._running.locked():
+                    check()
+
+    def stop(self) -> None:
+        """No check runs afterwards."""
+        if self._running.locked():
+            self._running.release()
+        with self._busy:
+            pass
+
+
+class IdleRelease:
+    def __init__(self, pool: _core.Pool) -> None:
+        self.seconds: float | None = None
+        self.holders = [Holder(lambda: pool.activity, self._trim_pool)]
+        self._pool = pool
+        self._is_chosen = False
+        self._lock = threading.RLock()
+        self._watch: _Watch | None = None
+
+    def set(self, seconds: float | None) -> None:
+        _core.require_driver()  # in a forked child, the lock's owner may be gone
+        with self._lock:
+            self._is_chosen = True
+            self._start(seconds)
+
+    def set_default(self, seconds: float) -> None:
+        """Yields to whatever the program has set, None included."""
+        with self._lock:
+            if not self._is_chosen:
+                self._start(seconds)
+
+    def _start(self, seconds: float | None) -> None:
+        """In an order that leaves no thread unknown, and `seconds` true, wherever Ctrl-C lands."""
+        self.seconds = None
+        self._stop()
+        if seconds is None:
+            return
+        for holder in self.holders:
+            holder.restart()
+        pause = max(float(min(seconds, 8 * _LONGEST_PAUSE)) / 8, _SHORTEST_PAUSE)
+        self._watch = _Watch()
+        atexit.register(self._stop)  # the thread must not be inside the driver when it unloads
+        _thread.start_new_thread(self._watch.run, (pause, self._trim_the_idle))
+        self.seconds = seconds
+
+    def _stop(self) -> None:
+        if self._watch and not _core.is_forked():
+            self._watch.stop()
+            self._watch = None
+            atexit.unregister(self._stop)
+
+    def _trim_pool(self) -> None:
+        if self._pool.unused:
+            self._pool.trim(_core.Trim.to_floor_no_wait)
+
+    def _trim_the_idle(self) -> None:
+        if (seconds := self.seconds) is None:
+            return
+        for holder in self.holders:
+            # The program's own next call meets a failing driver too, and can report it.
+            with contextlib.suppress(Error):
+                holder.trim_if_idle_for(seconds)

@@ -1,0 +1,66 @@
+"""What a pool holds at one moment."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from vrampool import _core
+from vrampool._base.tables import Row, as_html, as_text, largest_first
+
+# For each library, how many bytes it holds on a device beside the pool.
+outside_counters: dict[str, Callable[[int], int]] = {}
+
+
+class FrozenBytes(dict[str, int]):
+    """A real dict, so that it pickles and goes into JSON."""
+
+    def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise TypeError("Stats are frozen")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, int]]]:
+        return FrozenBytes, (dict(self),)
+
+
+@dataclass(frozen=True, repr=False)
+class Stats:
+    """All in bytes, but for `driver_calls`."""
+
+    __module__ = "vrampool"
+
+    reserved: int
+    in_use: int
+    unused: int
+    pending: int
+    peak_reserved: int
+    peak_in_use: int
+    by_library: dict[str, int]
+    outside: dict[str, int]
+    driver_calls: int
+
+    def _rows(self) -> list[Row]:
+        size = _core.format_size
+        return [
+            Row("reserved", size(self.reserved), f"peak {size(self.peak_reserved)}"),
+            Row("in use", size(self.in_use), f"peak {size(self.peak_in_use)}"),
+            *(Row(name, size(nbytes), is_part=True) for name, nbytes in largest_first(self.by_library)),
+            Row("unused", size(self.unused)),
+            Row("pending", size(self.pending), is_part=True),
+            *(Row(name, size(nbytes), "outside the pool") for name, nbytes in largest_first(self.outside)),
+            Row("driver calls", f"{self.driver_calls:,}"),
+        ]
+
+    def __repr__(self) -> str:
+        return as_text("vrampool.Stats", self._rows())
+
+    def _repr_html_(self) -> str:
+        return as_html("vrampool.Stats", self._rows())
+
+
+def count_outside(device: int) -> dict[str, int]:
+    counts = {library: count(device) for library, count in list(outside_counters.items())}
+    return {library: nbytes for library, nbytes in counts.items() if nbytes}

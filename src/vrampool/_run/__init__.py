@@ -1,0 +1,1 @@
+"""What `vrampool run` does inside each process of a program."""

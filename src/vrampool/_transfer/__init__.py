@@ -1,0 +1,1 @@
+"""Getting bytes between the host and a device: copies, pinning, and hints for managed memory."""
