@@ -1,7 +1,4 @@
-"""Compiles allocator.cpp for the installed PyTorch, whose allocator class has no stable ABI.
-
-Run as a module, it only checks that the file compiles with no warning, which a CPU build's headers allow.
-"""
+"""Compiles allocator.cpp for the installed PyTorch, whose allocator class has no stable ABI."""
 
 import ctypes
 import hashlib
@@ -113,6 +110,5 @@ def _find_cuda_headers() -> list[Path]:
     return folders
 
 
-if __name__ == "__main__":
+def check() -> None:
     _compile("-O2", "-c", "-o", os.devnull, "-Wall", "-Wextra", "-Werror")
-    print(f"The allocator compiles against PyTorch {torch.__version__}")
