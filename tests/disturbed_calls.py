@@ -6,6 +6,7 @@ the traceback alive as an interactive session would.
 
 import _thread
 import collections
+import contextlib
 import gc
 import itertools
 import signal
@@ -72,6 +73,20 @@ def disturb_each_step(name, disturb, expected=()):
         assert simulator.report().violations == [], step
         if not was_reached:
             return step
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def each_interruption(call):
+    """Yields once the exception is gone."""
+    for step in itertools.count():
+        with contextlib.suppress(KeyboardInterrupt):
+            if not at_step(step, interrupt, call):
+                return
+        gc.collect()
+        yield step
 
 
 def at_step(step, act, call):

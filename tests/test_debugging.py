@@ -12,7 +12,7 @@ import pytest
 from debugging_suite import *  # noqa: F403
 from debugging_suite import rows_of
 from support import MIB, Stream, holds_only, run_python, simulator
-from test_replay import TRACES, figures
+from traces import TRACES, figures
 
 import vrampool
 from vrampool import _core

@@ -1,9 +1,6 @@
 """Ctrl-C, at each point where Python can deliver it."""
 
-import contextlib
 import ctypes
-import gc
-import itertools
 import signal
 import sys
 import threading
@@ -13,6 +10,8 @@ import pytest
 from disturbed_calls import (
     at_step,
     disturb_each_step,
+    each_interruption,
+    interrupt,
     new_variable,
     on_another_thread,
     quick_rounds,  # noqa: F401
@@ -26,20 +25,6 @@ from vrampool._base import relief
 from vrampool._transfer import workers
 
 pytestmark = pytest.mark.usefixtures("quick_rounds")
-
-
-def interrupt():
-    raise KeyboardInterrupt
-
-
-def each_interruption(call):
-    """Yields once the exception is gone."""
-    for step in itertools.count():
-        with contextlib.suppress(KeyboardInterrupt):
-            if not at_step(step, interrupt, call):
-                return
-        gc.collect()
-        yield step
 
 
 # Those left out take the same steps in Python as others.
@@ -79,7 +64,7 @@ def test_an_interrupted_leak_check_leaves_the_next_one_right(pool):
 def test_an_interrupted_release_after_leaves_no_thread_behind():
     code = """
         import _thread, signal, time, vrampool
-        from test_interruptions import each_interruption
+        from disturbed_calls import each_interruption
         signal.alarm(120)
         pool = vrampool.pool()
         pool.release_after = 30

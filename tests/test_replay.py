@@ -6,10 +6,21 @@ import os
 import pty
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from traces import MIB, RECORDED, RMM_LOG, SNAPSHOT, command, error_line, save
+from traces import (
+    MIB,
+    PEAK_LIVE,
+    RECORDED,
+    RMM_LOG,
+    SNAPSHOT,
+    TRACES,
+    command,
+    error_line,
+    figures,
+    replay,
+    save,
+)
 
 from vrampool import _core
 from vrampool._cli import progress
@@ -17,28 +28,8 @@ from vrampool._trace.model import no_progress
 from vrampool._trace.read import read_trace
 from vrampool._trace.replay import replay_history
 
-TRACES = Path(__file__).resolve().parent.parent / "benchmarks" / "traces"
-PEAK_LIVE = {
-    "cupy_signal": 11_233_111_327,
-    "cupy_streams": 8_536_606_655,
-    "gpt2_varlen": 24_712_356_640,
-    "llama_generate": 8_012_144_408,
-    "lora_checkpointed": 11_361_476_960,
-    "mixed_pipeline": 19_034_275_547,
-    "resnet_multiscale": 13_057_326_000,
-}
 # An empty list of visible devices hides the GPU, where there is one.
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-
-
-def replay(*arguments, **variables):
-    return command("replay", *arguments, **variables)
-
-
-def figures(*arguments, **variables):
-    result = replay(*arguments, "--json", **variables)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 @pytest.fixture

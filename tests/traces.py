@@ -1,5 +1,6 @@
 """What the tests of traces share."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,16 @@ MIB = 1 << 20
 # Written on a GPU by RMM and by PyTorch themselves.
 RMM_LOG = Path(__file__).parent / "samples" / "rmm_log.dev0.csv"
 SNAPSHOT = Path(__file__).parent / "samples" / "torch_snapshot.pickle.gz"
+TRACES = Path(__file__).resolve().parent.parent / "benchmarks" / "traces"
+PEAK_LIVE = {
+    "cupy_signal": 11_233_111_327,
+    "cupy_streams": 8_536_606_655,
+    "gpt2_varlen": 24_712_356_640,
+    "llama_generate": 8_012_144_408,
+    "lora_checkpointed": 11_361_476_960,
+    "mixed_pipeline": 19_034_275_547,
+    "resnet_multiscale": 13_057_326_000,
+}
 
 # On device 0, PyTorch takes 64 MiB, CuPy takes 32 MiB, and PyTorch frees.
 RECORDED = f"""\
@@ -38,6 +49,16 @@ def command(*arguments, **variables):
     environment = {name: value for name, value in {**os.environ, **variables}.items() if value is not None}
     words = [sys.executable, "-m", "vrampool", *map(str, arguments)]
     return subprocess.run(words, env=environment, capture_output=True, text=True)
+
+
+def replay(*arguments, **variables):
+    return command("replay", *arguments, **variables)
+
+
+def figures(*arguments, **variables):
+    result = replay(*arguments, "--json", **variables)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
 
 
 def error_line(result):

@@ -4,7 +4,7 @@ import pytest
 from debugging_suite import *  # noqa: F403
 from debugging_suite import rows_of, this_line
 from support import MIB
-from test_replay import figures
+from traces import figures
 
 import vrampool
 

@@ -4,7 +4,7 @@ import pytest
 from device_suite import *  # noqa: F403
 from pool_suite import *  # noqa: F403
 from support import MIB, run_python
-from test_replay import PEAK_LIVE, TRACES, figures
+from traces import PEAK_LIVE, TRACES, figures
 
 import vrampool
 
