@@ -4,8 +4,8 @@ import re
 import shutil
 
 import pytest
-from building import NVCC
-from manual import EXAMPLES, PAGES
+from support.building import NVCC
+from support.manual import EXAMPLES, PAGES
 
 
 @pytest.mark.parametrize("example", [e for e in EXAMPLES if not e.needs_gpu], ids=lambda e: e.name)

@@ -1,7 +1,7 @@
 """The manual's examples that need a GPU or one of its libraries."""
 
 import pytest
-from manual import EXAMPLES
+from support.manual import EXAMPLES
 
 
 @pytest.mark.parametrize(

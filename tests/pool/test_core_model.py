@@ -1,0 +1,79 @@
+"""The model in cpp/model, on the core as it is, under faults, and with a safety check taken out."""
+
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.building import TESTS, output_of
+
+CORE = TESTS.parent / "core"
+COMPILER = os.environ.get("CXX", "c++")
+NOT_IN_A_POOL = {"c_api", "process", "environment", "recorder", "cuda_driver", "host_pages"}
+SOURCES = [
+    source
+    for source in [TESTS / "cpp/model/main.cpp", *CORE.rglob("*.cpp")]
+    if source.stem not in NOT_IN_A_POOL
+]
+SEEDS = 40
+
+# The file, the check, what takes its place, and how the model then complains.
+SAFETY_CHECKS = {
+    "a recorded stream delays reuse": ("pool.cpp", "block->shared |=", "(void)0,", "in no order"),
+    "a fence has to finish": ("fences.cpp", "driver_.has_finished(event)", "event != 0", "in no order"),
+    "a stream waits for what it takes over": (
+        "pool_shortage.cpp",
+        "driver_.wait_on_stream(stream, event)",
+        "(void)event",
+        "in no order",
+    ),
+    "a graph keeps its memory": ("lanes.cpp", "capture->graph_is_gone", "capture != nullptr", "handed out"),
+    "no fence during a capture": (
+        "captures.cpp",
+        "return !open_.empty() ||",
+        "return false; return",
+        "invalid",
+    ),
+    "no page twice in a block": ("views.cpp", "if (at <= first) return", "return", "same bytes twice"),
+}
+
+
+def compiled(source, folder):
+    target = folder / f"{source.stem}.o"
+    includes = [f"-I{CORE}", f"-I{TESTS.parent}/src/vrampool/include"]
+    output_of(COMPILER, "-std=c++20", "-O1", *includes, "-c", source, "-o", target)
+    return target
+
+
+def linked(objects, folder):
+    output_of(COMPILER, *objects.values(), "-pthread", "-o", folder / "model")
+    return folder / "model"
+
+
+@pytest.fixture(scope="module")
+def objects(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("objects")
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return dict(threads.map(lambda source: (source.name, compiled(source, folder)), SOURCES))
+
+
+def test_random_programs_agree_with_the_model(objects, tmp_path):
+    assert output_of(linked(objects, tmp_path), "sound", SEEDS).startswith("passed")
+
+
+@pytest.mark.parametrize("fault", ["driver_error", "driver_shortage", "host_shortage"])
+def test_any_call_may_fail_once_or_for_good(objects, tmp_path, fault):
+    output = output_of(linked(objects, tmp_path), fault, 4)
+    assert int(output.removeprefix("passed, with ").split()[0]) > 400
+
+
+@pytest.mark.parametrize("check", SAFETY_CHECKS)
+def test_the_model_notices_a_missing_check(objects, tmp_path, check):
+    name, original, stand_in, complaint = SAFETY_CHECKS[check]
+    text = next(CORE.rglob(name)).read_text()
+    assert text.count(original) == 1
+    (tmp_path / name).write_text(text.replace(original, stand_in))
+    model = linked(objects | {name: compiled(tmp_path / name, tmp_path)}, tmp_path)
+    result = subprocess.run([model, "sound", str(10 * SEEDS)], capture_output=True, text=True, timeout=200)
+    assert result.returncode == 1
+    assert complaint in result.stdout

@@ -1,0 +1,103 @@
+"""What the tests share."""
+
+import contextlib
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import vrampool
+from vrampool import _core
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+PAGE = 4 * MIB
+simulator = _core.simulator
+
+
+class Stream:
+    """A simulated stream, spelt as CuPy spells one. A held stream's work waits until it is resumed."""
+
+    def __init__(self, device=0, held=False):
+        self.ptr = _core.create_stream(device)
+        if held:
+            self.hold()
+
+    def hold(self):
+        simulator.hold(self.ptr, True)
+
+    def resume(self):
+        simulator.hold(self.ptr, False)
+
+    def destroy(self):
+        simulator.destroy_stream(self.ptr)
+
+    def fill(self, buffer, value):
+        simulator.fill(buffer.ptr, buffer.nbytes, value, self.ptr)
+
+    def copy(self, destination, source):
+        _core.copy(0, destination.ptr, source.ptr, source.nbytes, self.ptr)
+
+
+class ByteAt:
+    """Some library's slice of a device array."""
+
+    def __init__(self, address):
+        self.__cuda_array_interface__ = {"data": (address, False), "shape": (1,), "typestr": "|u1"}
+
+
+def holds_only(buffer, value):
+    return buffer.read().count(value) == buffer.nbytes
+
+
+@contextlib.contextmanager
+def clean_pool(kind):
+    pool = vrampool.pool(kind)
+    limit = pool.limit
+    gc.collect()
+    vrampool.free_unused()
+    pool.reset_peaks()
+    in_use = pool.in_use
+    try:
+        yield pool
+    finally:
+        if _core.is_simulated():
+            simulator.fail_calls(0, 0, False)
+            simulator.finish_all()
+        pool.release_after = None
+        gc.collect()
+        pool.free_unused()
+        pool.limit = limit
+    if _core.is_simulated():
+        assert simulator.report().violations == []
+        assert pool.in_use == in_use
+
+
+def run_together(threads):
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def run_python(code, *, check=True, **variables):
+    """Runs code in a new interpreter that can import this module. A variable set to None is removed."""
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **variables}
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={name: value for name, value in environment.items() if value is not None},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    if check:
+        assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def stall(torch, stream, seconds=0.3):
+    """Keeps a real stream busy."""
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(int(seconds * 1.7e9))
