@@ -14,6 +14,8 @@ outside_counters: dict[str, Callable[[int], int]] = {}
 class FrozenBytes(dict[str, int]):
     """A real dict, so that it pickles and goes into JSON."""
 
+    __module__ = "vrampool._stats"
+
     def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
         raise TypeError("Stats are frozen")
 

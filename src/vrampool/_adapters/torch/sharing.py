@@ -64,3 +64,6 @@ def rebuild_tensor(
     if kind is torch.nn.Parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)
+
+
+rebuild_tensor.__module__ = "vrampool._adapters.torch_sharing"
