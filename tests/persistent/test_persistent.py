@@ -300,7 +300,7 @@ def test_a_thread_that_opens_again_at_once_lets_the_waiting_one_in_first():
 
 
 def test_overlapping_readers_do_not_keep_a_writer_out(monkeypatch):
-    monkeypatch.setattr(vrampool._persistent.variables, "_READERS_PATIENCE", 60)
+    monkeypatch.setattr(vrampool._persistent.turns, "_READERS_PATIENCE", 60)
     variable, order = vrampool.persistent("fair", ones), []
 
     def take_turn(mode):

@@ -1,39 +1,22 @@
 """One `with` block of a persistent variable: opening it, ordering its streams, and closing it."""
 
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vrampool import _core
 from vrampool._arrays.libraries import NO_LIBRARY, NUMPY, Library
 from vrampool._base.arguments import to_choice
 from vrampool._base.streams import KeptStream, handle_of
 from vrampool._persistent.mirrored import Mirrored
-
-if TYPE_CHECKING:
-    from vrampool._persistent.variables import Persistent
+from vrampool._persistent.turns import Turn, Variable
 
 _MODES = {"r": (True, False), "w": (False, True), "rw": (True, True)}
 
 
-class Access:
-    """A library of None stands for the host."""
+class Access(Turn):
+    __slots__ = ("_current", "_kept", "_ordered_array", "_stream", "_variable")
 
-    __slots__ = (
-        "_current",
-        "_handle",
-        "_kept",
-        "_library",
-        "_mode",
-        "_ordered_array",
-        "_reads",
-        "_stream",
-        "_thread",
-        "_variable",
-        "_writes",
-    )
-    _thread: int
-
-    def __init__(self, variable: "Persistent", mode: str, library: Library | None, stream: Any) -> None:
+    def __init__(self, variable: Variable, mode: str, library: Library | None, stream: Any) -> None:
         try:
             self._reads, self._writes = _MODES[mode]
         except (KeyError, TypeError):
@@ -41,10 +24,6 @@ class Access:
         self._variable, self._mode, self._library = variable, mode, library
         self._stream = stream  # kept alive for the block
         self._handle = None if stream is None else handle_of(stream)
-
-    @property
-    def _side(self) -> str:
-        return "host" if self._library is None else "device"
 
     def __enter__(self) -> Any:
         variable, has_its_turn = self._variable, False
@@ -145,7 +124,7 @@ class Access:
             _core.order_streams(value.device, self._current, self._handle)
         return self._handle
 
-    def _enclosing(self) -> list["Access"]:
+    def _enclosing(self) -> list[Turn]:
         """This thread's other open blocks on the device, whose streams may differ from this one's."""
         others = (other for other in self._variable._open.copy() if other is not self)
         return [other for other in others if other._thread == self._thread and other._library]
