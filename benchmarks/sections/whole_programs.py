@@ -52,7 +52,7 @@ class Series:
     failed: bool = False
 
 
-class Watch:
+class Gauge:
     """How the card's used memory moves from now on."""
 
     def __init__(self, card: Card) -> None:
@@ -143,15 +143,15 @@ class Contest:
         with self._report.attempt(f"{name} on {peer}, run {seed_offset + 1}"):
             if peer == "native":
                 worker.call(workload_steps.limit_growth, max(0, self._card.free() - self._card.total // 8))
-            watch = Watch(self._card)
+            gauge = Gauge(self._card)
             worker.send(workload_steps.run, peer, name, seed_offset)
-            result = worker.receive(meanwhile=watch.sample)
-            watch.sample()
-            if series.held + watch.peak_growth > series.peak:
-                series.peak, series.peak_seed_offset = series.held + watch.peak_growth, seed_offset
-            series.held += watch.growth
+            result = worker.receive(meanwhile=gauge.sample)
+            gauge.sample()
+            if series.held + gauge.peak_growth > series.peak:
+                series.peak, series.peak_seed_offset = series.held + gauge.peak_growth, seed_offset
+            series.held += gauge.growth
             if peer == "native":
-                result["reached_limit"] = watch.largest_fall > EMPTIED_CACHE_BYTES
+                result["reached_limit"] = gauge.largest_fall > EMPTIED_CACHE_BYTES
             series.runs[seed_offset] = result
             self._report.record(
                 workload=name,

@@ -58,10 +58,10 @@ def make_number(rng, unit):
         return str(rng.random() * 10 ** rng.randrange(-5, 6))
     # Just either side of a whole number of bytes, often where 64 or 128 bits run out.
     edge = rng.choice([2**63, 2**64, 2**128, 100, rng.getrandbits(rng.randrange(1, 66))])
-    places = rng.choice([0, rng.randrange(50)])
-    scaled = max(edge * 10**places // UNITS.get(unit, 1) + rng.randint(-1, 1), 0)
-    integer, decimals = divmod(scaled, 10**places)
-    return f"{integer}.{decimals:0{places}}" if places else str(integer)
+    precision = rng.choice([0, rng.randrange(50)])
+    scaled = max(edge * 10**precision // UNITS.get(unit, 1) + rng.randint(-1, 1), 0)
+    integer, decimals = divmod(scaled, 10**precision)
+    return f"{integer}.{decimals:0{precision}}" if precision else str(integer)
 
 
 def make_value(rng):

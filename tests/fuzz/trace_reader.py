@@ -173,10 +173,10 @@ def figures(trace):
     return pools, trace.skipped
 
 
-def check_error(error, path, needs_place=False):
+def check_error(error, path, needs_row=False):
     assert str(error).startswith(str(path)), error
     assert 0 < len(error.cause) < 1000, error
-    assert error.place or not (needs_place or "row " in error.cause), error
+    assert error.where or not (needs_row or "row " in error.cause), error
     # Only the unpickler may fail in the child process, not our own code.
     assert "ended with" not in error.cause or "Error" not in error.cause, error
 
@@ -289,7 +289,7 @@ def check(rng, path):
     try:
         replay = replay_history(history, rng.randint(1, 2), no_progress)
     except TraceError as error:
-        check_error(error, path, needs_place=True)
+        check_error(error, path, needs_row=True)
         return "too much to replay"
     assert replay.peak_reserved >= history.peak_live
     assert vrampool.pool(history.pool.kind).in_use == 0

@@ -123,7 +123,7 @@ def test_a_view_stays_mapped_for_a_graph_whose_outputs_took_its_pages(pool):
     graph = simulator.end_capture(stream.ptr)
     sizes, live = random.Random(0), []
     pool.limit = pool.reserved + 256 * MIB
-    for _ in range(3000):  # enough stitching to turn the cache of views over
+    for _ in range(3000):  # enough stitching to turn the cache of aliases over
         live = sizes.sample(live, min(len(live), 4))
         live.append(pool.allocate(sizes.randint(2, 10) * 4 * MIB, stream=0))
     simulator.launch_graph(graph, stream.ptr)

@@ -168,4 +168,4 @@ def test_a_view_is_not_evicted_under_queued_work(pool):
         simulator.fill(live[-1].ptr, 1, 7, stream.ptr)
     report = simulator.report()
     assert report.violations == []
-    assert report.mapped_bytes > 10 * pool.reserved  # so the cache of views was overfull
+    assert report.mapped_bytes > 10 * pool.reserved  # so the cache of aliases was overfull

@@ -155,8 +155,8 @@ def test_hints_for_managed_memory_change_no_byte():
     for advice in _core.Advice.__members__:
         vrampool.advise(array, advice)
     vrampool.advise(array, "preferred_location", device="host")
-    for place in (0, "device", "host"):
-        vrampool.prefetch(array, place)
+    for location in (0, "device", "host"):
+        vrampool.prefetch(array, location)
     assert (array == 3).all()
     with pytest.raises(vrampool.Error, match="unknown advice 'fast'"):
         vrampool.advise(array, "fast")

@@ -20,7 +20,7 @@ SUPPLIERS = {"numba": "numba_cuda"}
 
 
 def require_version(name: str, version: str, oldest: tuple[int, ...], newest: tuple[int, ...]) -> None:
-    """Both bounds are included, each to as many places as it has."""
+    """Both bounds are included, each to as many parts as it has."""
     numbers = tuple(map(int, re.findall(r"\d+", version)))
     too_old, too_new = numbers[: len(oldest)] < oldest, numbers[: len(newest)] > newest
     if too_old or too_new:

@@ -14,7 +14,7 @@ from vrampool._adapters import require_version
 from vrampool._base import relief
 from vrampool._base.errors import Error
 from vrampool._pool import stats
-from vrampool._pool.idle_release import Holder
+from vrampool._pool.idle_release import Trimmable
 from vrampool._pool.pools import pool
 
 _ALLOCATOR, _PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -76,7 +76,7 @@ def _cooperate_with(backend: Any) -> None:
             if not _preallocates():
                 _core.trim_default_pool_when_short(number)
                 relief.cache_drains.append(functools.partial(_core.trim_default_pool, number, wait=True))
-                idle_release.holders.append(Holder(theirs.activity, theirs.trim_once))
+                idle_release.trimmables.append(Trimmable(theirs.activity, theirs.trim_once))
         idle_release.set_default(_RELEASE_AFTER)
 
 

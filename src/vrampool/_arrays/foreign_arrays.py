@@ -73,8 +73,8 @@ def _tensor_layout(tensor: Any) -> Layout:
     return layout
 
 
-def holder_of(array: Any) -> object:
-    """What keeps the array's memory alive and in place, which the array itself may not."""
+def keeper_of(array: Any) -> object:
+    """What keeps the array's memory alive and at its address, which the array itself may not."""
     if is_tensor(array):
         return array.untyped_storage()
     if not isinstance(array, numpy.ndarray):

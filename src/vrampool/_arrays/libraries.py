@@ -15,7 +15,7 @@ from vrampool._base.streams import LEGACY, PER_THREAD
 
 class Library(NamedTuple):
     wrap: Callable[[DeviceArray], Any]
-    # Another array on the same memory, so that reshaping one in place leaves the other alone.
+    # Another array on the same memory, so that setting the shape of one leaves the other alone.
     alias: Callable[[Any], Any]
     # Of a device: the handle, or None if the library has no such thing, and what keeps it alive.
     current_stream: Callable[[int], tuple[int | None, object]]

@@ -81,7 +81,7 @@ def _replay(history: History, passes: int, limit: str | None) -> dict[str, Any]:
         # The pool's own advice, to raise the limit, would not help.
         request = error.cause.partition(": ")[0]
         advice = f"the simulated device has only {_core.format_size(size)}; raise VRAMPOOL_SIMULATED_MEMORY"
-        raise DoesNotFit(error.path, error.place, f"{request}: {advice}") from None
+        raise DoesNotFit(error.path, error.where, f"{request}: {advice}") from None
 
 
 def _simulated_size_in_the_way(pool: vrampool.Pool, kind: str) -> int | None:

@@ -9,7 +9,7 @@ from vrampool._base import relief
 from vrampool._base.errors import Error
 from vrampool._base.tables import printable
 
-_MOST_PLACES = 20
+_MOST_LINES = 20
 
 
 class Leaked(Error, AssertionError):
@@ -47,9 +47,9 @@ def finish_check(origins: _core.Origins) -> str | None:
 def _left_behind(origins: _core.Origins) -> dict[str, list[tuple[int, int]]]:
     """Each block's address and size, by who made it and where."""
     leaks = defaultdict(list)
-    for kind, start, size, library, place in origins.live():
+    for kind, start, size, library, source_line in origins.live():
         if library != b"persistent":  # those are meant to stay
-            where = f"at {place.decode(errors='replace')}" if place else "outside Python"
+            where = f"at {source_line.decode(errors='replace')}" if source_line else "outside Python"
             leaks[f"{kind.name} memory, made by {library.decode(errors='replace')} {where}"].append(
                 (start, size)
             )
@@ -65,8 +65,8 @@ def _describe(leaks: dict[str, list[tuple[int, int]]]) -> str:
         return f"{_core.format_size(total(blocks))} in {count}"
 
     largest_first = sorted(leaks.items(), key=lambda item: (-total(item[1]), item[0]))
-    lines = [f"  {amount(blocks)} of {printable(origin)}" for origin, blocks in largest_first[:_MOST_PLACES]]
-    if rest := largest_first[_MOST_PLACES:]:
+    lines = [f"  {amount(blocks)} of {printable(origin)}" for origin, blocks in largest_first[:_MOST_LINES]]
+    if rest := largest_first[_MOST_LINES:]:
         lines.append(f"  and {amount([block for _, blocks in rest for block in blocks])} from other places")
     everything = [block for blocks in leaks.values() for block in blocks]
     return "\n".join([f"{_core.format_size(total(everything))} was left behind:", *lines])

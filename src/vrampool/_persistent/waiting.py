@@ -12,12 +12,12 @@ _PATIENCE = 30
 _waits_for: dict[int, set[int]] = {}
 
 
-def wait_for_threads(closed: threading.Condition, holders: Callable[[], set[int]], what: str) -> None:
-    """Returns when `holders` gives no thread. The caller holds `closed`, and others notify it."""
+def wait_for_threads(closed: threading.Condition, blockers: Callable[[], set[int]], what: str) -> None:
+    """Returns when `blockers` gives no thread. The caller holds `closed`, and others notify it."""
     me, warn_at = threading.get_ident(), time.monotonic() + _PATIENCE
     was_notified = True
     try:
-        while threads := holders():
+        while threads := blockers():
             _waits_for[me] = threads
             # A thread that has just been notified is still listed, so a cycle counts only if it lasts.
             if not was_notified and _leads_back(me):
@@ -38,6 +38,6 @@ def _leads_back(start: int) -> bool:
     reached: set[int] = set()
     frontier = {start}
     while frontier:
-        frontier = {holder for thread in frontier for holder in _waits_for.get(thread, ())} - reached
+        frontier = {blocker for thread in frontier for blocker in _waits_for.get(thread, ())} - reached
         reached |= frontier
     return start in reached

@@ -14,7 +14,7 @@ _SHORTEST_PAUSE = 0.005
 _LONGEST_PAUSE = 1.0
 
 
-class Holder:
+class Trimmable:
     """Something that keeps unused memory, and is trimmed once its `activity` has stopped changing."""
 
     def __init__(self, activity: Callable[[], object], trim: Callable[[], object]) -> None:
@@ -33,7 +33,7 @@ class Holder:
             self._trim()
 
 
-class _Watch:
+class _Ticker:
     """A thread's loop. Ctrl-C can break a Thread's start or an Event, so it uses only locks written in C."""
 
     def __init__(self) -> None:
@@ -57,11 +57,11 @@ class _Watch:
 class IdleRelease:
     def __init__(self, pool: _core.Pool) -> None:
         self.seconds: float | None = None
-        self.holders = [Holder(lambda: pool.activity, self._trim_pool)]
+        self.trimmables = [Trimmable(lambda: pool.activity, self._trim_pool)]
         self._pool = pool
         self._is_chosen = False
         self._lock = threading.RLock()
-        self._watch: _Watch | None = None
+        self._ticker: _Ticker | None = None
 
     def set(self, seconds: float | None) -> None:
         _core.require_driver()  # in a forked child, the lock's owner may be gone
@@ -81,18 +81,18 @@ class IdleRelease:
         self._stop()
         if seconds is None:
             return
-        for holder in self.holders:
-            holder.restart()
+        for trimmable in self.trimmables:
+            trimmable.restart()
         pause = max(float(min(seconds, 8 * _LONGEST_PAUSE)) / 8, _SHORTEST_PAUSE)
-        self._watch = _Watch()
+        self._ticker = _Ticker()
         atexit.register(self._stop)  # the thread must not be inside the driver when it unloads
-        _thread.start_new_thread(self._watch.run, (pause, self._trim_the_idle))
+        _thread.start_new_thread(self._ticker.run, (pause, self._trim_the_idle))
         self.seconds = seconds
 
     def _stop(self) -> None:
-        if self._watch and not _core.is_forked():
-            self._watch.stop()
-            self._watch = None
+        if self._ticker and not _core.is_forked():
+            self._ticker.stop()
+            self._ticker = None
             atexit.unregister(self._stop)
 
     def _trim_pool(self) -> None:
@@ -102,7 +102,7 @@ class IdleRelease:
     def _trim_the_idle(self) -> None:
         if (seconds := self.seconds) is None:
             return
-        for holder in self.holders:
+        for trimmable in self.trimmables:
             # The program's own next call meets a failing driver too, and can report it.
             with contextlib.suppress(Error):
-                holder.trim_if_idle_for(seconds)
+                trimmable.trim_if_idle_for(seconds)

@@ -31,19 +31,19 @@ def counted(number: int, noun: str) -> str:
 class TraceError(Exception):
     """A trace that can't be read or served. The message names the file, the row and the cause."""
 
-    def __init__(self, path: Path, place: str | None, cause: str) -> None:
-        super().__init__(path, place, cause)
-        self.path, self.place, self.cause = path, place, cause
+    def __init__(self, path: Path, where: str | None, cause: str) -> None:
+        super().__init__(path, where, cause)
+        self.path, self.where, self.cause = path, where, cause
 
     def __str__(self) -> str:
-        return f"{self.path}, {self.place}: {self.cause}" if self.place else f"{self.path}: {self.cause}"
+        return f"{self.path}, {self.where}: {self.cause}" if self.where else f"{self.path}: {self.cause}"
 
 
 class Format(Enum):
     CSV = "CSV trace"
     SNAPSHOT = "PyTorch snapshot"
 
-    def place(self, row: int) -> str:
+    def name_row(self, row: int) -> str:
         if self is Format.CSV:
             return f"row {row}"
         return f"entry {row}" if row else "before entry 1"
@@ -136,7 +136,7 @@ class History:
         return int(self.changes().cumsum().max(initial=0))
 
     def error_at(self, block: int, cause: str) -> TraceError:
-        return TraceError(self.path, self.format.place(int(self.rows[block])), cause)
+        return TraceError(self.path, self.format.name_row(int(self.rows[block])), cause)
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ def _describe_failure(history: History, failure: Failure, name_pool: bool) -> st
     size = f"for {_core.format_size(failure.size)}" if failure.size else "of an absurd or unreadable size"
     where = f" in {history.pool}" if name_pool else ""
     return (
-        f"{history.format.place(failure.row)}: a request {size} failed with "
+        f"{history.format.name_row(failure.row)}: a request {size} failed with "
         f"{_core.format_size(failure.live)} live{where}, so the program may need more than these figures"
     )
 
@@ -106,7 +106,7 @@ def _pool_codes(rows: Rows) -> NDArray[np.int16]:
     codes: NDArray[np.int16] = rows.kinds.clip(0) * MAX_DEVICES + np.where(is_pinned, 0, rows.devices.clip(0))
     vague = (rows.actions == FREE) & ((rows.kinds == BLANK) | (rows.devices == BLANK))
     if vague.any() and codes.min() != codes.max():
-        _place_vague_frees(rows, vague, codes)
+        _resolve_vague_frees(rows, vague, codes)
     return codes
 
 
@@ -114,7 +114,7 @@ def _pool_name(code: int) -> PoolName:
     return PoolName(KINDS[code // MAX_DEVICES], code % MAX_DEVICES)
 
 
-def _place_vague_frees(rows: Rows, vague: NDArray[np.bool_], codes: NDArray[np.int16]) -> None:
+def _resolve_vague_frees(rows: Rows, vague: NDArray[np.bool_], codes: NDArray[np.int16]) -> None:
     """Gives each the code of its block's pool. Several pools may use one address."""
     concerned = (rows.actions <= FREE) & (rows.pointers != 0) & np.isin(rows.pointers, rows.pointers[vague])
     # By pointer, whether it is live in each pool that has used it. The latest comes last.
@@ -209,13 +209,13 @@ def _check_pairs(
         return
     index = int(faults[0])
     before = int(previous[index])
-    pointer, place = hex(rows.pointers[index]), format.place(int(rows.numbers[before]))
+    pointer, where = hex(rows.pointers[index]), format.name_row(int(rows.numbers[before]))
     if allocates[index]:
-        cause = f"allocates {pointer}, which is still live from {place}"
+        cause = f"allocates {pointer}, which is still live from {where}"
     elif out_of_turn[index]:
-        cause = f"frees {pointer}, which {place} freed already"
+        cause = f"frees {pointer}, which {where} freed already"
     else:
-        cause = f"frees {sizes[index]:,} bytes at {pointer}, but {place} allocated {sizes[before]:,}"
+        cause = f"frees {sizes[index]:,} bytes at {pointer}, but {where} allocated {sizes[before]:,}"
         if str(sizes[before]).startswith(str(sizes[index])):
             raise ShortSize(int(rows.numbers[index]), cause)
     raise BadRow(int(rows.numbers[index]), cause)

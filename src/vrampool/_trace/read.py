@@ -35,4 +35,4 @@ def _read(source: Source, progress: Progress) -> Trace:
     try:
         return read_table(source)
     except BadRow as bad:
-        raise TraceError(source.path, Format.CSV.place(bad.row), bad.cause) from None
+        raise TraceError(source.path, Format.CSV.name_row(bad.row), bad.cause) from None

@@ -69,7 +69,7 @@ def _make_section(history: History, points: int, progress: Progress) -> _Section
                 "from a replay on the simulated device."
             )
         except TraceError as error:
-            where = f" at {error.place}" if error.place else ""
+            where = f" at {error.where}" if error.where else ""
             notes.append(
                 f"There is no reserved line, because a simulated replay failed{where}: {error.cause}"
             )

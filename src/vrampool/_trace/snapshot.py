@@ -38,7 +38,7 @@ _Value = TypeVar("_Value")
 
 
 class _Malformed(Exception):
-    """The cause alone: whoever catches it adds the place."""
+    """The cause alone: whoever catches it says where."""
 
 
 class _PlainData(pickle.Unpickler):
@@ -99,7 +99,7 @@ def _read_with_limits(path: Path, data: bytes, progress: Progress) -> Trace:
     except _Malformed as error:
         raise TraceError(path, None, str(error)) from None
     except BadRow as bad:
-        raise TraceError(path, f"{Format.SNAPSHOT.place(bad.row)} of {bad.pool}", bad.cause) from None
+        raise TraceError(path, f"{Format.SNAPSHOT.name_row(bad.row)} of {bad.pool}", bad.cause) from None
 
 
 def _load(data: bytes) -> dict[str, Any]:

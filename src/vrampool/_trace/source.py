@@ -28,7 +28,7 @@ class Source:
         self._is_gzip = file.peek(2).startswith(b"\x1f\x8b")
         self._size = os.fstat(file.fileno()).st_size if file.seekable() else 0
         self._check_size(self._size)
-        chunks = self._watched_chunks()
+        chunks = self._chunks_with_progress()
         self.start = b""
         # A pipe, or a gzip file of several members, can hand over a byte at a time.
         while len(self.start) < _LONGEST_SIGNATURE and (chunk := next(chunks, b"")):
@@ -61,7 +61,7 @@ class Source:
                 self._progress("Checking the size", self._file.tell() / self._size)
             self._file.seek(position)
 
-    def _watched_chunks(self) -> Iterator[bytes]:
+    def _chunks_with_progress(self) -> Iterator[bytes]:
         for number, chunk in enumerate(self._unpack(self._file)):
             if number == _CHUNKS_BEFORE_MEASURING:
                 self._measure()

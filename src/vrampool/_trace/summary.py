@@ -29,7 +29,7 @@ class Timeline:
 
 
 @dataclass(frozen=True)
-class Holder:
+class Holding:
     library: str
     line: str
     blocks: int
@@ -38,16 +38,16 @@ class Holder:
 
 @dataclass(frozen=True)
 class Holdings:
-    """The blocks that are live at one moment, largest holder first."""
+    """The blocks that are live at one moment, largest holding first."""
 
-    by_library: list[Holder]
-    by_line: list[Holder]
+    by_library: list[Holding]
+    by_line: list[Holding]
     # The lines past MOST_LINES.
     other_lines: int
-    other: Holder
+    other: Holding
 
     @property
-    def total(self) -> Holder:
+    def total(self) -> Holding:
         return _sum(self.by_library)
 
 
@@ -105,11 +105,11 @@ def _timeline(
     times = np.concatenate([[0.0], history.times])
     totals = np.zeros(len(live), np.int64)
     if reserved is not None:
-        places = reserved.positions + 1
-        changes_before = np.searchsorted(places, events, side="right")
-        totals = np.insert(np.concatenate([[0], reserved.totals])[changes_before], places, reserved.totals)
-        events = np.insert(events, places, reserved.positions)
-        times = np.insert(times, places, reserved.times)
+        insert_at = reserved.positions + 1
+        changes_before = np.searchsorted(insert_at, events, side="right")
+        totals = np.insert(np.concatenate([[0], reserved.totals])[changes_before], insert_at, reserved.totals)
+        events = np.insert(events, insert_at, reserved.positions)
+        times = np.insert(times, insert_at, reserved.times)
 
     is_thinned = len(events) > most_points
     steps = _telling_steps(times, live[events], totals, most_points) if is_thinned else np.arange(len(events))
@@ -144,7 +144,7 @@ def _holdings(history: History, libraries: Labels[str], events_done: int) -> Hol
     sizes = history.sizes[is_live]
 
     by_library = [
-        Holder(libraries.values[code], "", blocks, nbytes)
+        Holding(libraries.values[code], "", blocks, nbytes)
         for code, blocks, nbytes in zip(*_totals(libraries.codes[is_live], sizes), strict=True)
     ]
     names, lines = history.libraries, history.lines
@@ -153,10 +153,10 @@ def _holdings(history: History, libraries: Labels[str], events_done: int) -> Hol
         names.codes[is_live].astype(np.int64) * width + lines.codes[is_live], sizes
     )
     by_line = [
-        Holder(names.values[key // width], lines.values[key % width], blocks[rank], nbytes[rank])
+        Holding(names.values[key // width], lines.values[key % width], blocks[rank], nbytes[rank])
         for rank, key in enumerate(keys[:MOST_LINES])
     ]
-    other = Holder("", "", sum(blocks[MOST_LINES:]), sum(nbytes[MOST_LINES:]))
+    other = Holding("", "", sum(blocks[MOST_LINES:]), sum(nbytes[MOST_LINES:]))
     return Holdings(by_library, by_line, len(keys) - len(by_line), other)
 
 
@@ -169,8 +169,8 @@ def _totals(keys: Integers | NDArray[np.int32], sizes: Integers) -> tuple[list[i
     return distinct[order].tolist(), blocks[order].tolist(), nbytes[order].tolist()
 
 
-def _sum(holders: list[Holder]) -> Holder:
-    return Holder("", "", sum(each.blocks for each in holders), sum(each.nbytes for each in holders))
+def _sum(holdings: list[Holding]) -> Holding:
+    return Holding("", "", sum(each.blocks for each in holdings), sum(each.nbytes for each in holdings))
 
 
 def _spread(history: History, libraries: Labels[str]) -> Spread:

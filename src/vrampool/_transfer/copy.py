@@ -5,7 +5,7 @@ import ctypes
 from typing import Any, NamedTuple
 
 from vrampool import _core
-from vrampool._arrays.foreign_arrays import BYTE, block_address, holder_of, layout_of
+from vrampool._arrays.foreign_arrays import BYTE, block_address, keeper_of, layout_of
 from vrampool._base.errors import BadValue, Error, OutOfMemoryError
 from vrampool._base.layout import Layout
 from vrampool._base.streams import LEGACY, PER_THREAD, handle_of
@@ -83,7 +83,7 @@ def _copy(arrays: list[Any], to: _End, origin: _End, size: int, stream: int | No
         _core.device_in_use()
     ]
     device, source_device = devices[0], devices[-1]
-    holders = [holder_of(array) for array in arrays]
+    keepers = [keeper_of(array) for array in arrays]
     foreign = []
     # Each device has its own default stream. The copy runs on the destination's, and is ordered on both.
     is_on_two_streams = stream in (LEGACY, PER_THREAD) and source_device != device
@@ -101,7 +101,7 @@ def _copy(arrays: list[Any], to: _End, origin: _End, size: int, stream: int | No
     try:
         if is_on_two_streams:
             _core.Mark(source_device, stream).wait_on_stream(device, stream)
-        _move(device, to, origin, size, stream, holders, wait=wait)
+        _move(device, to, origin, size, stream, keepers, wait=wait)
         if is_on_two_streams:
             _core.Mark(device, stream).wait_on_stream(source_device, stream)
         if foreign:
@@ -118,14 +118,14 @@ def _record_use(arrays: list[Any], ends: tuple[_End, _End], stream: int | None) 
     """Tells the pool of its own blocks, and returns what holds the memory of other allocators."""
     pairs = zip(arrays, ends, strict=True)
     return [
-        holder_of(array)
+        keeper_of(array)
         for array, end in pairs
         if end.kind and not _core.record_stream(block_address(array), stream)
     ]
 
 
 def _move(
-    device: int, to: _End, origin: _End, size: int, stream: int, holders: object, *, wait: bool
+    device: int, to: _End, origin: _End, size: int, stream: int, keepers: object, *, wait: bool
 ) -> None:
     is_pageable = None in (to.kind, origin.kind)
     is_on_host = not (to.is_on_device or origin.is_on_device)
@@ -136,9 +136,9 @@ def _move(
     elif is_pageable and (staging := _staging_for(device, to, origin, size, stream)):
         if to.is_on_device:
             _core.Mark(device, stream).wait_on_host()
-            staging.upload(to.ptr, origin.ptr, holders)
+            staging.upload(to.ptr, origin.ptr, keepers)
         else:
-            staging.download(to.ptr, origin.ptr, holders)
+            staging.download(to.ptr, origin.ptr, keepers)
     else:
         (_core.copy_and_wait if wait else _core.copy)(device, to.ptr, origin.ptr, size, stream)
 

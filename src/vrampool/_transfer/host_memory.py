@@ -4,7 +4,7 @@ from typing import Any
 
 from vrampool import _core
 from vrampool._arrays.device_array import DeviceArray
-from vrampool._arrays.foreign_arrays import holder_of, layout_of
+from vrampool._arrays.foreign_arrays import keeper_of, layout_of
 from vrampool._arrays.libraries import library_named
 from vrampool._base.arguments import to_choice, to_device
 from vrampool._base.errors import BadValue
@@ -28,7 +28,7 @@ def device_view(array: Any, library: str | None = None) -> Any:
             "Make it with vrampool.empty(..., kind='pinned'), or use vrampool.pin"
         )
     for_kernels = layout._replace(ptr=_core.locate(layout.ptr).for_kernels)
-    return wrap(DeviceArray((holder_of(array), holder), for_kernels, _core.current_device()))
+    return wrap(DeviceArray((keeper_of(array), holder), for_kernels, _core.current_device()))
 
 
 def prefetch(array: Any, to: int | str, *, stream: Any = None) -> None:
@@ -36,11 +36,11 @@ def prefetch(array: Any, to: int | str, *, stream: Any = None) -> None:
 
     With no stream, it waits for the move.
     """
-    place, handle = _to_place(to), LEGACY if stream is None else handle_of(stream)
+    location, handle = _to_location(to), LEGACY if stream is None else handle_of(stream)
     start, size = _managed_extent(array, "prefetch")
     if size:
-        device = _core.device_in_use() if place == _core.HOST else place
-        _core.prefetch(device, start, size, place, handle)
+        device = _core.device_in_use() if location == _core.HOST else location
+        _core.prefetch(device, start, size, location, handle)
         if stream is None:
             _core.Mark(device, handle).wait_on_host()
 
@@ -48,18 +48,20 @@ def prefetch(array: Any, to: int | str, *, stream: Any = None) -> None:
 def advise(array: Any, advice: str, *, device: int | str | None = None) -> None:
     """Tells the driver how managed memory will be used. `device` is a number, or "host"."""
     hint = _core.Advice[to_choice(advice, "advice", tuple(_core.Advice.__members__))]
-    place = _to_place("device" if device is None else device)
+    location = _to_location("device" if device is None else device)
     start, size = _managed_extent(array, "advise")
     if size:
-        _core.advise(_core.device_in_use(), start, size, hint, place)
+        _core.advise(_core.device_in_use(), start, size, hint, location)
 
 
-def _to_place(place: object) -> int:
-    if isinstance(place, str) or place is None:
+def _to_location(location: object) -> int:
+    if isinstance(location, str) or location is None:
         return (
-            _core.HOST if to_choice(place, "place", ("host", "device")) == "host" else _core.current_device()
+            _core.HOST
+            if to_choice(location, "place", ("host", "device")) == "host"
+            else _core.current_device()
         )
-    return to_device(place)
+    return to_device(location)
 
 
 def _managed_extent(array: Any, call: str) -> tuple[int, int]:

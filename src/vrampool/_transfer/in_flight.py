@@ -8,8 +8,8 @@ from vrampool._base import relief
 _kept: deque[tuple[_core.Mark, list[object]]] = deque()
 
 
-def keep_until(finished: _core.Mark, holders: list[object]) -> None:
-    _kept.append((finished, holders))
+def keep_until(finished: _core.Mark, keepers: list[object]) -> None:
+    _kept.append((finished, keepers))
 
 
 def forget_finished() -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from vrampool import _core
-from vrampool._arrays.foreign_arrays import holder_of, layout_of
+from vrampool._arrays.foreign_arrays import keeper_of, layout_of
 from vrampool._base import relief
 from vrampool._base.errors import BadValue, Error
 from vrampool._transfer import in_flight
@@ -132,7 +132,7 @@ def _lock_pages(array: Any, start: int, size: int, holder: Holder) -> _Pages | N
             raise BadValue(
                 f"only pageable host memory can be pinned, and this array is in {kind.name} memory"
             )
-        pages = _Pages(start, size, _core.PageLock(device, start, size), holder_of(array))
+        pages = _Pages(start, size, _core.PageLock(device, start, size), keeper_of(array))
         pages.holders.add(weakref.ref(holder, pages.forget))
         _listed.append(pages)  # first, so that no page is ever locked and not listed
         try:

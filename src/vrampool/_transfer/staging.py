@@ -44,15 +44,15 @@ class Staging:
                 min(self._slot, self._size - offset),
             )
 
-    def upload(self, destination: int, source: int, holders: object) -> None:
-        self._run(self._upload, destination, source, holders)
+    def upload(self, destination: int, source: int, keepers: object) -> None:
+        self._run(self._upload, destination, source, keepers)
 
-    def download(self, destination: int, source: int, holders: object) -> None:
-        self._run(self._download, destination, source, holders)
+    def download(self, destination: int, source: int, keepers: object) -> None:
+        self._run(self._download, destination, source, keepers)
 
-    def _run(self, move: Callable[[Workers, int, int], None], to: int, origin: int, holders: object) -> None:
+    def _run(self, move: Callable[[Workers, int, int], None], to: int, origin: int, keepers: object) -> None:
         with self._ring:
-            with Workers(self._threads, (holders, memoryview(self._ring))) as workers:
+            with Workers(self._threads, (keepers, memoryview(self._ring))) as workers:
                 move(workers, to, origin)
             # Then the next copy can have the ring at once, however busy other streams are.
             _core.Mark(self._device, self._stream).wait_on_host()

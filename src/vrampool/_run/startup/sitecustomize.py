@@ -10,7 +10,7 @@ import sys
 
 
 def run_hidden_sitecustomize() -> None:
-    """Runs the module that this one hides, if there is one, and leaves it in this one's place."""
+    """Runs the module that this one hides, if there is one, and leaves it under this one's name."""
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
     this = sys.modules.pop(__name__)
