@@ -39,8 +39,15 @@ __all__ = [
     "stats",
 ]
 
+__version__: str
+
 
 def __getattr__(name: str) -> object:
+    # It is read from a file, which few programs need.
+    if name == "__version__":
+        from vrampool._base.version import VERSION
+
+        return VERSION
     # Importing Dask is slow, and most users don't have it.
     if name == "dask":
         import importlib

@@ -1,7 +1,10 @@
 """The `vrampool` command: one module per subcommand."""
 
+from typing import Annotated
+
 import typer
 
+import vrampool
 from vrampool._cli.config import config
 from vrampool._cli.doctor import doctor
 from vrampool._cli.replay import replay
@@ -18,8 +21,19 @@ app.command()(doctor)
 app.command()(config)
 
 
+def _show_version(is_asked_for: bool) -> None:
+    if is_asked_for:
+        print(f"vrampool {vrampool.__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _commands() -> None:
+def _commands(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
     """One GPU memory pool for every library in a Python process."""
 
 

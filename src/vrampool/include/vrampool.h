@@ -7,6 +7,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* The package's build and vrampool.__version__ read this line too. */
+#define VRAMPOOL_VERSION "0.2.0"
+
 #ifdef __cplusplus
 extern "C" {
 #endif

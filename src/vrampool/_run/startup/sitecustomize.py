@@ -34,7 +34,7 @@ def open_package() -> bool:
     package, loader = importlib.util.module_from_spec(spec), spec.loader
 
     def finish(name: str) -> object:
-        if name.startswith("_") and name != "__all__":
+        if name.startswith("_") and name not in ("__all__", "__version__"):
             raise AttributeError(f"module 'vrampool' has no attribute {name!r}")
         loader.exec_module(package)  # which replaces this function with the package's own
         return getattr(package, name)
