@@ -158,6 +158,32 @@ def test_the_fixture_fails_only_the_test_that_leaks(tmp_path):
     assert "test_leaky.py:13 (test_leaky)" in output
 
 
+UNRELATED_TESTS = """
+import sys
+
+def test_first():
+    assert "_vrampool_pytest" in sys.modules
+
+def test_after_a_whole_test():
+    assert not {"vrampool", "vrampool._core", "numpy"} & set(sys.modules)
+
+def test_with_the_fixture(vrampool_no_leaks):
+    assert "vrampool._core" in sys.modules
+"""
+
+
+def test_the_plugin_imports_nothing_heavy_until_its_fixture_is_used(tmp_path):
+    (tmp_path / "test_unrelated.py").write_text(UNRELATED_TESTS)
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "vrampool"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},  # other plugins may import NumPy
+        capture_output=True,
+        text=True,
+    )
+    assert "3 passed" in result.stdout, result.stdout + result.stderr
+
+
 @pytest.mark.new_process(VRAMPOOL_DEBUG="1")
 def test_debug_mode_spoils_no_graph_and_no_queued_read(pool, capfd):
     own, reader, result = Stream(), Stream(held=True), pool.allocate(MIB)

@@ -1,20 +1,25 @@
-"""pytest loads this wherever vrampool is installed."""
+"""pytest loads this wherever vrampool is installed.
+
+It lies outside the package, so that only a test that uses the fixture imports vrampool and NumPy.
+"""
 
 from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from vrampool import _core
-from vrampool._debug.leaks import finish_check
+if TYPE_CHECKING:
+    from vrampool import _core
 
-_ORIGINS = pytest.StashKey[_core.Origins]()
+_ORIGINS: "pytest.StashKey[_core.Origins]" = pytest.StashKey()
 
 
 @pytest.fixture
 def vrampool_no_leaks(request: pytest.FixtureRequest) -> None:
     """Fails the test if it leaves a block behind."""
-    request.node.stash[_ORIGINS] = _core.Origins()
+    from vrampool._core import Origins
+
+    request.node.stash[_ORIGINS] = Origins()
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -30,6 +35,8 @@ def pytest_runtest_teardown(item: Any) -> Generator[None, Any, None]:
     outcome = yield
     if (origins := item.stash.get(_ORIGINS, None)) is None:
         return
+    from vrampool._debug.leaks import finish_check
+
     item.funcargs = dict.fromkeys(item.funcargs)  # pytest would keep the fixtures' values a little longer
     if (leaks := finish_check(origins)) and outcome.excinfo is None:
         outcome.force_exception(pytest.fail.Exception(leaks, pytrace=False))
