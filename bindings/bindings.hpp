@@ -16,7 +16,7 @@ namespace nb = nanobind;
 using namespace core;
 using namespace nb::literals;
 
-constexpr const char* kErrorsModule = "vrampool._errors";
+constexpr const char* kErrorsModule = "vrampool._base.errors";
 
 using WithoutGil = nb::call_guard<GilReleased>;
 
