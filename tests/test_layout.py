@@ -40,6 +40,7 @@ CPP_ORDER = [
     "core/observe",
     "core/pool",
     "core/process",
+    "core/transfer",
     "core/sharing",
     "core/api",
     "bindings",

@@ -4,7 +4,7 @@ import random
 import time
 
 import pytest
-from support import MIB, Stream, holds_only, simulator
+from support import MIB, Stream, holds_only, providing, simulator
 
 import vrampool
 from vrampool import _core
@@ -142,12 +142,12 @@ def test_a_capture_holds_nothing_of_another_device(pool):
     simulator.destroy_graph(graph)
 
 
-def test_libraries_are_not_drained_during_a_capture(pool, monkeypatch):
+def test_libraries_are_not_drained_during_a_capture(pool):
     stream, drains = Stream(), []
-    monkeypatch.setattr(vrampool._base.relief, "cache_drains", [lambda: drains.append(1)])
-    simulator.begin_capture(stream.ptr)
-    with pool.allocate(MIB, stream):
+    with providing(drains.append):
+        simulator.begin_capture(stream.ptr)
+        with pool.allocate(MIB, stream):
+            vrampool.free_unused()
+        simulator.destroy_graph(simulator.end_capture(stream.ptr))
         vrampool.free_unused()
-    simulator.destroy_graph(simulator.end_capture(stream.ptr))
-    vrampool.free_unused()
-    assert drains == [1]
+    assert drains == [None]

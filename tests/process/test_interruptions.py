@@ -7,7 +7,7 @@ import threading
 
 import numpy
 import pytest
-from support import KIB, run_python
+from support import KIB, providing, run_python
 from support.disturbed_calls import (
     at_step,
     disturb_each_step,
@@ -21,7 +21,6 @@ from support.disturbed_calls import (
 )
 
 import vrampool
-from vrampool._base import relief
 from vrampool._transfer import workers
 
 pytestmark = pytest.mark.usefixtures("quick_rounds")
@@ -81,38 +80,38 @@ def test_an_interrupted_release_after_leaves_no_thread_behind():
 @pytest.mark.parametrize(
     "exception", [KeyboardInterrupt(), SystemExit(3), TimeoutError("an alarm")], ids=repr
 )
-def test_a_handlers_exception_while_the_pool_looks_for_garbage_is_not_lost(pool, monkeypatch, exception):
-    def handle_signal():
+def test_a_handlers_exception_while_the_pool_looks_for_garbage_is_not_lost(pool, exception):
+    def handle_signal(device):
         raise exception
 
-    monkeypatch.setattr(relief, "cache_drains", [handle_signal])
     pool.limit = "4MiB"
-    with pool.allocate("4MiB"), pytest.raises(type(exception)) as caught:
+    with providing(handle_signal), pool.allocate("4MiB"), pytest.raises(type(exception)) as caught:
         pool.allocate("4MiB")
-    monkeypatch.undo()
     assert (caught.value, caught.value.__context__) == (exception, None)
     assert pool.allocate("4MiB").nbytes == 4 << 20
 
 
-def test_an_interrupt_while_a_first_use_runs_short_leaves_the_variable_usable(pool, monkeypatch):
+def test_an_interrupt_while_a_first_use_runs_short_leaves_the_variable_usable(pool):
     variable, pool.limit = vrampool.persistent("short", lambda: [1]), "4MiB"
-    monkeypatch.setattr(relief, "cache_drains", [interrupt])
-    with pool.allocate("4MiB"), pytest.raises(KeyboardInterrupt), variable.on_host("r"):
+    with (
+        providing(lambda device: interrupt()),
+        pool.allocate("4MiB"),
+        pytest.raises(KeyboardInterrupt),
+        variable.on_host("r"),
+    ):
         pass
-    monkeypatch.undo()
     assert values_of(variable) == {1}
     variable.clear()
 
 
 def test_a_cache_that_fails_to_drain_is_reported_and_the_request_fails_as_usual(pool, monkeypatch):
-    def fail():
+    def fail(device):
         raise RuntimeError
 
     reports = []
     monkeypatch.setattr(sys, "unraisablehook", lambda report: reports.append(report.exc_type))
     pool.limit = "4MiB"
-    monkeypatch.setattr(relief, "cache_drains", [fail])
-    with pool.allocate("4MiB"), pytest.raises(MemoryError):
+    with providing(fail), pool.allocate("4MiB"), pytest.raises(MemoryError):
         pool.allocate("4MiB")
     monkeypatch.undo()
     assert reports == [RuntimeError]

@@ -101,3 +101,13 @@ def stall(torch, stream, seconds=0.3):
     """Keeps a real stream busy."""
     with torch.cuda.stream(stream):
         torch.cuda._sleep(int(seconds * 1.7e9))
+
+
+@contextlib.contextmanager
+def providing(give, cost=_core.Cost.cache):
+    """Meanwhile, `give` is asked for memory under pressure."""
+    provider = _core.add_provider(cost, give)
+    try:
+        yield
+    finally:
+        provider.remove()

@@ -10,7 +10,6 @@ import cupy
 
 from vrampool import _core
 from vrampool._adapters import require_version
-from vrampool._base import relief
 from vrampool._base.errors import Error, OutOfMemoryError
 
 _OWNER = _core.owner("cupy")
@@ -34,8 +33,9 @@ def hook() -> tuple[str, str]:
     cupy._default_memory_pool = shared
     cupy._default_pinned_memory_pool = pinned = SharedPinnedPool(cupy.get_default_pinned_memory_pool())
     cupy.cuda.set_pinned_memory_allocator(pinned.malloc)
-    relief.cache_drains += [shared.drain_own_pool, pinned.drain]
-    relief.workspace_drops.append(_drop_fft_plans)
+    _core.add_provider(_core.Cost.cache, shared.drain_own_pool)
+    _core.add_provider(_core.Cost.cache, lambda device: pinned.drain())
+    _core.add_provider(_core.Cost.workspace, lambda device: _drop_fft_plans())
     return "pooled", "its arrays come from the pool"
 
 
@@ -84,9 +84,17 @@ class SharedPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         self._own_pool.set_limit(size, fraction)
         self._apply_limit()
 
-    def drain_own_pool(self) -> None:
-        if _core.has_context(cupy.cuda.runtime.getDevice()):  # or asking it would make one
-            self._own_pool.free_all_blocks()
+    def drain_own_pool(self, device: int | None) -> None:
+        """Making a device current would give it a context, so those without one are left alone."""
+        current = cupy.cuda.runtime.getDevice()
+        devices = range(_core.device_count()) if device is None else [device]
+        try:
+            for number in filter(_core.has_context, devices):
+                cupy.cuda.runtime.setDevice(number)
+                self._own_pool.free_all_blocks()
+        finally:
+            if cupy.cuda.runtime.getDevice() != current and _core.has_context(current):
+                cupy.cuda.runtime.setDevice(current)
 
     def _apply_limit(self) -> None:
         _current_pool().set_owner_limit(_OWNER, self.get_limit() or None)
@@ -144,7 +152,7 @@ class SharedPinnedPool(cupy.cuda.PinnedMemoryPool):  # type: ignore[misc]
 
 
 def _announcing(begin_capture: Callable[..., None]) -> Callable[..., None]:
-    """CuPy tells no allocator of a capture, and a fence from another stream would spoil it."""
+    """CuPy tells no allocator of a capture, and a fence from another stream would invalidate it."""
 
     @functools.wraps(begin_capture)
     def announced(self: Any, *arguments: Any, **keywords: Any) -> None:

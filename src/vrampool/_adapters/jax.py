@@ -11,7 +11,6 @@ from jax._src import xla_bridge
 
 from vrampool import _core
 from vrampool._adapters import require_version
-from vrampool._base import relief
 from vrampool._base.errors import Error
 from vrampool._pool import stats
 from vrampool._pool.idle_release import Trimmable
@@ -75,7 +74,6 @@ def _cooperate_with(backend: Any) -> None:
             stats.outside_counters["jax"] = _reserved_on
             if not _preallocates():
                 _core.trim_default_pool_when_short(number)
-                relief.cache_drains.append(functools.partial(_core.trim_default_pool, number, wait=True))
                 idle_release.trimmables.append(Trimmable(theirs.activity, theirs.trim_once))
         idle_release.set_default(_RELEASE_AFTER)
 
@@ -98,7 +96,7 @@ class DefaultPool:
         return allocations, _core.default_pool_usage(self._number)[1]
 
     def trim_once(self) -> None:
-        """A trim would spoil a capture that XLA has just begun, so none is made without need."""
+        """A trim would invalidate a capture that XLA has just begun, so none is made without need."""
         activity = self.activity()
         if activity != self._trimmed_at and _core.trim_default_pool(self._number, wait=False):
             self._trimmed_at = activity

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from vrampool import _core
-from vrampool._base import relief
 from vrampool._base.errors import Error
 from vrampool._base.tables import printable
 
@@ -33,11 +32,9 @@ def check_leaks() -> Iterator[None]:
 def finish_check(origins: _core.Origins) -> str | None:
     """Describes the blocks that are left, if any. Garbage, and what libraries merely cache, is no leak."""
     try:
-        if _left_behind(origins) and (failure := relief.relieve()):
-            raise failure
-        if _left_behind(origins) and not _core.has_seen_a_capture():
-            for drop in relief.workspace_drops:
-                drop()
+        for dearest in (_core.Cost.garbage, _core.Cost.workspace):
+            if _left_behind(origins):
+                _core.reclaim(dearest)
         leaks = _left_behind(origins)
     finally:
         origins.stop()

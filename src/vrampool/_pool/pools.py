@@ -1,11 +1,11 @@
 """The pools, one per kind and device."""
 
+import gc
 import math
 import numbers
 from typing import Any
 
 from vrampool import _core
-from vrampool._base import relief
 from vrampool._base.arguments import Size, describe, to_bytes, to_device, to_kind
 from vrampool._base.errors import BadType, BadValue
 from vrampool._base.tables import Row, as_html, as_text
@@ -82,7 +82,7 @@ class Pool:
 
     def free_unused(self) -> Stats:
         """Waits for pending frees, then gives back every wholly unused page."""
-        relief.drain_caches()
+        _core.reclaim(_core.Cost.cache)
         self._native.trim(_core.Trim.all)
         return self.stats()
 
@@ -116,7 +116,7 @@ def stats(kind: str = "device", device: int | None = None) -> Stats:
 
 def free_unused() -> Stats:
     """Trims every pool. Returns the current device's statistics."""
-    relief.drain_caches()
+    _core.reclaim(_core.Cost.cache)
     for native in _core.existing_pools():
         native.trim(_core.Trim.all)
     return stats()
@@ -125,3 +125,6 @@ def free_unused() -> Stats:
 def device_memory(device: int | None = None) -> tuple[int, int]:
     """The device's free and total bytes, as the driver reports them."""
     return _core.device_memory(to_device(device))
+
+
+_core.add_provider(_core.Cost.garbage, lambda device: gc.collect())

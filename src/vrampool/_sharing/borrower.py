@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from vrampool import _core
-from vrampool._base import relief
 from vrampool._base.errors import Error
 from vrampool._sharing import lender, wire
 
@@ -176,5 +175,5 @@ def _forget_in_child() -> None:
     _connections.clear()
 
 
-relief.cache_drains.append(_give_back_dropped)
+_core.add_provider(_core.Cost.cache, lambda device: _give_back_dropped())
 os.register_at_fork(after_in_child=_forget_in_child)

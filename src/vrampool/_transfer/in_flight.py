@@ -3,7 +3,6 @@
 from collections import deque
 
 from vrampool import _core
-from vrampool._base import relief
 
 _kept: deque[tuple[_core.Mark, list[object]]] = deque()
 
@@ -30,4 +29,4 @@ def forget_all_finished() -> None:
         forget_finished()
 
 
-relief.cache_drains.append(forget_all_finished)
+_core.add_provider(_core.Cost.cache, lambda device: forget_all_finished())

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from vrampool import _core
 from vrampool._arrays.foreign_arrays import keeper_of, layout_of
-from vrampool._base import relief
 from vrampool._base.errors import BadValue, Error
 from vrampool._transfer import in_flight
 
@@ -80,7 +79,7 @@ def _unlock_each_unheld() -> None:
                     _listed.remove(pages)
 
 
-relief.cache_drains.append(_unlock_unheld)
+_core.add_provider(_core.Cost.cache, lambda device: _unlock_unheld())
 
 
 def kind_of_range(start: int, size: int) -> _core.Kind | None:

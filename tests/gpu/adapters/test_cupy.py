@@ -163,3 +163,14 @@ def test_exit_is_silent_while_a_daemon_thread_is_inside_the_hook(step):
     """
     result = run_python(code, check=False)
     assert (result.returncode, result.stderr) == (7, "")
+
+
+@pytest.mark.alone
+def test_a_shortage_inside_a_pytorch_operator_empties_the_cache_from_before_install():
+    run_python("""
+        import cupy, torch, vrampool
+        cupy.empty(cupy.cuda.runtime.memGetInfo()[0] // 10 * 7, "uint8")
+        cached = cupy.get_default_memory_pool().free_bytes()
+        vrampool.install("torch", "cupy")
+        assert torch.ones(cached // 4, device="cuda")[-1].item() == 1
+    """)

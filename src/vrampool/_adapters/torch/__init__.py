@@ -8,7 +8,6 @@ import torch
 from vrampool import _core
 from vrampool._adapters import require_version
 from vrampool._adapters.torch import build, sharing
-from vrampool._base import relief
 from vrampool._base.errors import Error
 from vrampool._pool import stats
 
@@ -30,9 +29,9 @@ def hook() -> tuple[str, str]:
     library.vrampool_torch_private_bytes.restype = ctypes.c_size_t
     library.vrampool_torch_install(ctypes.c_void_p(_core.torch_hooks()))
     stats.outside_counters["torch"] = library.vrampool_torch_private_bytes
-    relief.cache_drains.append(library.vrampool_torch_drain)
-    relief.workspace_drops.append(
-        lambda: torch.cuda.is_initialized() and torch._C._cuda_clearCublasWorkspaces()
+    _core.add_provider(
+        _core.Cost.workspace,
+        lambda device: torch.cuda.is_initialized() and torch._C._cuda_clearCublasWorkspaces(),
     )
     sharing.take_over_pickling()
     return "pooled", "its tensors come from the pool"

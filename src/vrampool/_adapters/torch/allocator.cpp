@@ -310,19 +310,19 @@ class PoolAllocator final : public ForwardingAllocator {
 
 void delete_block(void* block) { instance->delete_owned(block); }
 
+void drain() noexcept {
+  try {
+    instance->drain();
+  } catch (const std::exception&) {
+    // Only a remedy has failed. Whoever needed the memory reports the shortage.
+  }
+}
+
 }  // namespace
 }  // namespace vrampool
 
 #pragma GCC visibility push(default)
 extern "C" {
-
-void vrampool_torch_drain() noexcept {
-  try {
-    vrampool::instance->drain();
-  } catch (const std::exception&) {
-    // Only a remedy has failed. Whoever needed the memory reports the shortage.
-  }
-}
 
 size_t vrampool_torch_private_bytes(int device) noexcept {
   return vrampool::instance->private_bytes(static_cast<c10::DeviceIndex>(device));
@@ -334,7 +334,7 @@ void vrampool_torch_install(vrampool::TorchHooks* hooks) noexcept {
   caching::allocator.store(instance);
   c10::SetAllocator(c10::DeviceType::CUDA, instance, 1);
   at::setHostAllocator(c10::DeviceType::CUDA, new PinnedAllocator(*hooks, instance->routes()), 1);
-  hooks->add_cache(vrampool_torch_drain);
+  hooks->add_cache(drain);
 }
 }
 #pragma GCC visibility pop
