@@ -6,8 +6,8 @@ namespace vrampool::core {
 namespace {
 
 Address address_of(void* pointer) { return reinterpret_cast<Address>(pointer); }
-StreamRef ref_of(TorchStream stream) {
-  return {address_of(stream.handle), stream.lasting ? StreamRef::Life::lasting : StreamRef::Life::passing};
+StreamRef ref_of(TorchStream stream, StreamRef::Life otherwise = StreamRef::Life::passing) {
+  return {address_of(stream.handle), stream.lasting ? StreamRef::Life::lasting : otherwise, stream.device};
 }
 TorchBlock for_torch(const Pool& pool, Block block) {
   return {reinterpret_cast<void*>(block.start), block.size,
@@ -46,7 +46,9 @@ class Hooks final : public TorchHooks {
   }
 
   bool record_stream(void* address, bool may_be_inside, TorchStream stream) override {
-    return process.record_stream(address_of(address), ref_of(stream), match_for(may_be_inside));
+    // PyTorch's own allocators record an event on the stream at the free, so programs keep it till then.
+    auto life = may_be_inside ? StreamRef::Life::passing : StreamRef::Life::outlasting;
+    return process.record_stream(address_of(address), ref_of(stream, life), match_for(may_be_inside));
   }
 
   TorchBlock block_at(void* address, bool may_be_inside) override {

@@ -8,14 +8,16 @@ namespace vrampool::core {
 // A stream as a caller names it.
 struct StreamRef {
   enum class Life : uint8_t {
-    none,      // no stream is named
-    own,       // a free on the block's own stream, whatever that is
-    finished,  // a free after all work on the block has finished
-    passing,   // alive during this call only
-    lasting    // never destroyed
+    none,        // no stream is named
+    own,         // a free on the block's own stream, whatever that is
+    finished,    // a free after all work on the block has finished
+    passing,     // alive during this call only
+    outlasting,  // alive until the block that it is named for is freed
+    lasting      // never destroyed
   };
   Stream handle = 0;
   Life life = Life::none;
+  int8_t device = -1;  // whose default stream the handle means, if not the current device's
 
   bool is_named() const { return life >= Life::passing; }
 };

@@ -158,6 +158,11 @@ void Pool::end_loan(Address start) {
   if (loans_.end(block)) arena_.put_back(block, *block->lane);
 }
 
+std::vector<PageRef> Pool::pages_under(Block bytes, PageListener listener) {
+  Lock lock(lock_);
+  return arena_.supply().pages_under(bytes.start, bytes.size, listener);
+}
+
 std::optional<Block> Pool::block_at(Address address, Match match) {
   Lock lock(lock_);
   const Range* block = find_live(address, match);

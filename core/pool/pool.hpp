@@ -29,6 +29,8 @@ class Pool {
   // Keeps the block at this address from reuse, even once it is freed, until the loan ends.
   std::optional<Block> begin_loan(Address inside);
   void end_loan(Address start);
+  // For bytes of a block that is on loan. None on slabs.
+  std::vector<PageRef> pages_under(Block bytes, PageListener listener);
 
   void add_observer(Observer& observer);
   void remove_observer(Observer& observer);

@@ -36,6 +36,10 @@ class Aliases {
   // An upper bound for unmapping any set of pages.
   size_t most_chores() const { return cached_pages_ + aliases_.size(); }
   void reopen();
+  Slot slot_at(Address address) const {
+    const Alias& alias = *std::prev(by_address_.upper_bound(address))->second;
+    return alias.slots[(address - alias.start) / kPageSize];
+  }
 
  private:
   // In multiples of the pool's pages, because fixed byte bounds suit only one scale of program. With half

@@ -95,4 +95,13 @@ void PageSupply::open_to(int device) {
   }
 }
 
+std::vector<PageRef> PageSupply::pages_under(Address start, size_t size, PageListener listener) {
+  std::vector<PageRef> found;
+  for (Address page = round_down(start, kPageSize); page < start + size; page += kPageSize) {
+    Slot slot = pages_.is_home(page) ? pages_.slot_of(page) : aliases_.slot_at(page);
+    found.push_back({page, kPageSize, pages_.serial_of(slot, listener)});
+  }
+  return found;
+}
+
 }  // namespace vrampool::core

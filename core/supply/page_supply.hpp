@@ -20,6 +20,7 @@ class PageSupply final : public Supply {
   bool wants_tidying() const override { return aliases_.is_overfull(); }
   void tidy(Epoch finished, Epoch now, bool graphs_hold_memory) override;
   void open_to(int device) override;
+  std::vector<PageRef> pages_under(Address start, size_t size, PageListener listener) override;
 
  private:
   bool has_room_for(size_t pages, size_t room);

@@ -109,8 +109,16 @@ void Pages::release(const std::vector<bool>& withdrawn) {
 }
 
 void Pages::release_handles(const std::vector<bool>& marked) {
-  for (Slot slot = 0; slot < slots(); ++slot)
-    if (marked[slot]) chores.release_page(*std::exchange(handles_[slot], {}));
+  for (Slot slot = 0; slot < slots(); ++slot) {
+    if (!marked[slot]) continue;
+    chores.release_page(*std::exchange(handles_[slot], {}));
+    if (auto named = serials_.extract(slot); named && listener_) listener_(readers_[0], named.mapped());
+  }
+}
+
+uint64_t Pages::serial_of(Slot slot, PageListener listener) {
+  listener_ = listener;
+  return serials_.try_emplace(slot, ++last_serial_).first->second;
 }
 
 void Pages::map(Address start, std::span<const Slot> slots) {

@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "driver/driver.hpp"
-#include "space/free_space.hpp"
 #include "supply/chores.hpp"
+#include "supply/supply.hpp"
 
 namespace vrampool::core {
 
@@ -39,6 +39,8 @@ class Pages {
   size_t slots() const { return handles_.size(); }
   Slot slot_of(Address address) const { return static_cast<Slot>((address - base_) / kPageSize); }
   Address address_of(Slot slot) const { return base_ + size_t{slot} * kPageSize; }
+  bool is_home(Address address) const { return address - base_ < slots() * kPageSize; }
+  uint64_t serial_of(Slot slot, PageListener listener);
 
   // The fewest new pages that make a hole of this size for the lane, counting the free bytes before a gap.
   std::optional<Growth> plan(size_t size, const Lane& lane) const;
@@ -73,6 +75,9 @@ class Pages {
   std::vector<std::optional<PageHandle>> handles_;
   size_t count_ = 0;
   Lane unmapped_;
+  std::unordered_map<Slot, uint64_t> serials_;  // of the pages that were asked about
+  uint64_t last_serial_ = 0;
+  PageListener listener_ = nullptr;
 };
 
 }  // namespace vrampool::core

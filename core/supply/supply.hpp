@@ -15,6 +15,16 @@ struct Need {
   uint64_t bytes_requested;  // so far
 };
 
+// A page as another process would map it.
+struct PageRef {
+  Address start;  // where it lies under the block that was asked about
+  size_t size;
+  uint64_t serial;  // no other page of this pool ever has it
+};
+
+// Hears, under the pool's lock, that a page which pages_under() has named is going back to the driver.
+using PageListener = void (*)(int device, uint64_t serial) noexcept;
+
 // Calls that reach the driver need a DeviceScope.
 class Supply {
  public:
@@ -35,6 +45,8 @@ class Supply {
   virtual bool wants_tidying() const { return false; }
   virtual void tidy(Epoch /*finished*/, Epoch /*now*/, bool /*graphs_hold_memory*/) {}
   virtual void open_to(int /*device*/) {}
+  // Those that hold these bytes of a live block, in order. They stay as they are while the block lives.
+  virtual std::vector<PageRef> pages_under(Address /*start*/, size_t /*size*/, PageListener) { return {}; }
 };
 
 }  // namespace vrampool::core

@@ -10,8 +10,8 @@ namespace vrampool {
 
 // PyTorch never destroys its own streams. Their ids are 0 or odd; an external stream's is its address.
 inline TorchStream for_pool(c10::cuda::CUDAStream stream) {
-  if (stream.id() == 0) return {nullptr, true};
-  return {stream.stream(), (stream.id() & 1) != 0};
+  if (stream.id() == 0) return {nullptr, true, stream.device_index()};
+  return {stream.stream(), (stream.id() & 1) != 0, stream.device_index()};
 }
 
 inline void add_to_stat(c10::CachingAllocator::Stat& stat, TorchAmount amount, TorchAmount at_reset) {

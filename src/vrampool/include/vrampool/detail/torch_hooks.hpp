@@ -10,6 +10,7 @@ namespace vrampool {
 struct TorchStream {
   void* handle;
   bool lasting;
+  int8_t device = -1;  // or the current one
 };
 
 struct TorchBlock {
