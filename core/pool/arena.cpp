@@ -4,13 +4,6 @@
 #include "supply/slab_supply.hpp"
 
 namespace vrampool::core {
-namespace {
-
-// When more is in use than ever before, the pool grows by up to this fraction beyond it rather than stitch.
-// At other times it does not: each growth changes later placements, and a repeating program must settle.
-constexpr size_t kSlackDivisor = 100;
-
-}  // namespace
 
 Arena::Arena(const PoolSetting& setting, BlockTable& blocks, const Fences& fences)
     : setting_(setting), blocks_(blocks), fences_(fences) {
@@ -37,53 +30,10 @@ bool Arena::is_own_stream(const Range* block, Sighting stream) {
   return own.stream == (stream.key == current_key_ ? *current_lane_ : lanes_.of_stream(stream.key)).stream;
 }
 
-Range* Arena::take_at_hand(size_t size, Lane& source) {
-  retire_recent();
-  space_.store.prepare(6);
-  bool small = size <= kLargestSmall;
-  Range* range = source.bins(small).find(size);
-  // Small blocks keep to their stream's pages. For a large one, the closer fit leaves less to stitch later.
-  if (!range || !small) {
-    Range* clean = space_.clean.bins(small).find(size);
-    if (clean && (!range || clean->size < range->size)) range = clean;
-  }
-  if (!range && small) {
-    Range* page = page_at_hand(source);
-    if (!page) page = page_at_hand(space_.clean);
-    if (page) return space_.open_small_page(page, size);
-  }
-  return range ? space_.take(range, size) : nullptr;
-}
-
-Range* Arena::page_at_hand(Lane& lane) {
-  for (size_t size : {kPageSize, 2 * kPageSize}) {
-    Range* range = lane.bins(false).find(size);
-    if (!range) break;
-    Address start = setting_.maps_pages ? round_up(range->start, kPageSize) : range->start;
-    if (start + kPageSize <= range->end()) return space_.carve(range, start, kPageSize);
-  }
-  return nullptr;
-}
-
 Range* Arena::take_from_supply(size_t size, Lane& source, size_t in_use,
                                const std::function<size_t()>& room) {
   if (Range* block = take_at_hand(size, source)) return block;
-
-  bool small = size <= kLargestSmall;
-  size_t wanted = in_use + size;
-  Need need{.size = small ? kPageSize : size,
-            .for_small_blocks = small,
-            .lane = source,
-            .room = 0,
-            .lean_size = wanted > high_water_ ? wanted + wanted / kSlackDivisor : 0,
-            .bytes_requested = bytes_requested_};
-  Range* range = supply().reuse(need);
-  if (!range && room) {
-    need.room = room();
-    range = supply_->obtain(need);
-  }
-  if (range) high_water_ = std::max(high_water_, wanted);
-  return range && small ? space_.open_small_page(range, size) : range;
+  return placement_.take_from_supply(supply(), size, source, in_use, room);
 }
 
 Range* Arena::take_from_other_class(size_t size, Lane& source) {
@@ -134,7 +84,7 @@ Supply& Arena::supply() {
 void Arena::shrink(size_t target, size_t floor) {
   supply_->shrink(target, floor);
   lanes().sweep();
-  high_water_ = std::min(high_water_, supply_->reserved());
+  placement_.note_trim(supply_->reserved());
 }
 
 void Arena::open_to(int device) {

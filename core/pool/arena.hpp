@@ -7,7 +7,7 @@
 #include "order/lanes.hpp"
 #include "pool/setting.hpp"
 #include "space/block_table.hpp"
-#include "supply/supply.hpp"
+#include "supply/placement.hpp"
 
 namespace vrampool::core {
 
@@ -41,12 +41,15 @@ class Arena {
   void note_request(size_t size) {
     retire_recent();
     ++requests_;
-    bytes_requested_ += size;
+    placement_.note_request(size);
   }
   uint64_t requests() const { return requests_; }
 
   // Each is null if it finds no room. The first takes constant time.
-  Range* take_at_hand(size_t size, Lane& source);
+  Range* take_at_hand(size_t size, Lane& source) {
+    retire_recent();
+    return placement_.take_at_hand(size, source);
+  }
   // Grows only if given room, which is asked for only then. Needs a DeviceScope.
   Range* take_from_supply(size_t size, Lane& source, size_t in_use, const std::function<size_t()>& room);
   // Small and large blocks share a page only as the last resort.
@@ -86,7 +89,6 @@ class Arena {
     if (Range* block = std::exchange(recent_, nullptr)) put_back(block, *block->lane);
   }
   Lane& switch_lane(StreamKey key);
-  Range* page_at_hand(Lane& lane);
 
   Range* recent_ = nullptr;
   StreamKey current_key_ = 0;
@@ -96,11 +98,11 @@ class Arena {
   const Fences& fences_;
   int context_device_ = setting_.device;
 
-  uint64_t requests_ = 0, bytes_requested_ = 0;
+  uint64_t requests_ = 0;
   size_t unfenced_ = 0;
-  size_t high_water_ = 0;  // of bytes in use, since the last trim
 
   FreeSpace space_;
+  Placement placement_{space_, setting_.maps_pages};
   Lanes lanes_{setting_.driver, setting_.captures, space_, setting_.device};
   CountedDriver counted_{setting_.driver};
   std::vector<int> peers_;
