@@ -95,6 +95,9 @@ class Driver {
   virtual std::string export_slab(Address start) = 0;
   virtual Address import_slab(const std::string& handle) = 0;
   virtual void close_imported_slab(Address start) = 0;
+  // An event that another process can wait for, and its handle. The event is 0 where there are none.
+  virtual std::pair<Event, std::string> create_shared_event() { return {}; }
+  virtual Event import_event(const std::string& /*handle*/) { refuse("this device has no shared events"); }
 
   virtual Address allocate_slab(Kind kind, size_t size) = 0;
   // Waits for running kernels.

@@ -1,20 +1,50 @@
 // Blocks that other processes use. Such a block is kept from reuse, even once it is freed here.
 #pragma once
 
+#include <atomic>
 #include <unordered_map>
 
 #include "space/free_space.hpp"
 
 namespace vrampool::core {
 
+// Names a block from its first loan until it is put back, so never a later block at the same address.
+using LoanTag = uint64_t;
+
 class Loans {
  public:
-  bool has(const Range* block) const { return counts_.contains(block); }
+  // Hears what borrowers have given back, and waits a bounded time for them to unmap released pages. It runs
+  // outside the pool's lock.
+  using Settle = void (*)();
+  std::atomic<Settle> settle = +[] {};
+
+  bool has(const Range* block) const {
+    auto found = entries_.find(block);
+    return found != entries_.end() && found->second.count > 0;
+  }
   size_t freed_bytes() const { return freed_bytes_; }
 
-  void begin(Range* block) {
-    ++counts_[block];
+  // A block that has a tag keeps it.
+  LoanTag begin(Range* block, LoanTag tag) {
+    if (!entries_.contains(block)) tagged_.emplace(tag, block);
+    Entry& entry = entries_.try_emplace(block, Entry{tag}).first->second;
+    ++entry.count;
     block->shared = true;
+    return entry.tag;
+  }
+
+  Range* resume(LoanTag tag) {
+    auto found = tagged_.find(tag);
+    if (found == tagged_.end()) return nullptr;
+    ++entries_.at(found->second).count;
+    return found->second;
+  }
+
+  // Must hear of the free of every block that was ever lent. True if the block is to be kept.
+  bool outlasts_free(const Range* block) {
+    if (has(block)) return true;
+    forget(block);
+    return false;
   }
 
   // The block is freed, and will go to this lane when its last loan ends.
@@ -28,16 +58,26 @@ class Loans {
 
   // True if the block is to be put back now.
   bool end(const Range* block) {
-    auto count = counts_.find(block);
-    if (count == counts_.end() || --count->second > 0) return false;
-    counts_.erase(count);
+    auto found = entries_.find(block);
+    if (found == entries_.end() || --found->second.count > 0) return false;
     if (block->state != Range::State::on_loan) return false;
+    forget(block);
     freed_bytes_ -= block->size;
     return true;
   }
 
  private:
-  std::unordered_map<const Range*, size_t> counts_;
+  struct Entry {
+    LoanTag tag;
+    size_t count = 0;
+  };
+
+  void forget(const Range* block) {
+    if (auto entry = entries_.extract(block)) tagged_.erase(entry.mapped().tag);
+  }
+
+  std::unordered_map<const Range*, Entry> entries_;
+  std::unordered_map<LoanTag, Range*> tagged_;
   size_t freed_bytes_ = 0;
 };
 

@@ -119,7 +119,7 @@ bool Pool::free_carefully(Address start, StreamRef stream, bool has_looked_for_c
   observers_.tell(&Observer::freed, event_for(block));
   if (!unusual)
     arena_.keep_recent(block);
-  else if (loans_.has(block))
+  else if (loans_.outlasts_free(block))
     loans_.keep(block, *unusual);
   else
     arena_.put_back(block, *unusual);
@@ -144,12 +144,17 @@ bool Pool::record_stream(Address address, StreamRef stream, Match match) {
   return block;
 }
 
-std::optional<Block> Pool::begin_loan(Address inside) {
+std::optional<std::pair<Block, LoanTag>> Pool::begin_loan(Address inside, LoanTag tag) {
   Lock lock(lock_);
   Range* block = find_live(inside, Match::inside);
   if (!block) return std::nullopt;
-  loans_.begin(block);
-  return as_seen(block);
+  return std::pair(as_seen(block), loans_.begin(block, tag));
+}
+
+std::optional<Block> Pool::resume_loan(LoanTag tag) {
+  Lock lock(lock_);
+  const Range* block = loans_.resume(tag);
+  return block ? std::optional(as_seen(block)) : std::nullopt;
 }
 
 void Pool::end_loan(Address start) {

@@ -27,8 +27,12 @@ class Pool {
   std::vector<Block> blocks_of(Owner owner);
 
   // Keeps the block at this address from reuse, even once it is freed, until the loan ends.
-  std::optional<Block> begin_loan(Address inside);
+  // Unless the block has a tag already, it takes this one.
+  std::optional<std::pair<Block, LoanTag>> begin_loan(Address inside, LoanTag tag);
+  // One more loan, unless the block has been put back.
+  std::optional<Block> resume_loan(LoanTag tag);
   void end_loan(Address start);
+  void settle_loans_with(Loans::Settle settle) { loans_.settle = settle; }
   // For bytes of a block that is on loan. None on slabs.
   std::vector<PageRef> pages_under(Block bytes, PageListener listener);
 

@@ -43,10 +43,13 @@ void Pool::set_limit(size_t bytes) {
 }
 
 void Pool::trim(Trim how) {
+  if (how != Trim::to_floor_no_wait) loans_.settle.load()();
   Lock lock(lock_);
   if (how == Trim::all) reclaimer_.await_dying_graphs(lock);
   shrink(lock, 0, how == Trim::all ? 0 : budget_.floor, how != Trim::to_floor_no_wait);
   if (how == Trim::all) budget_.floor = 0;
+  lock.unlock();
+  if (how != Trim::to_floor_no_wait) loans_.settle.load()();
 }
 
 void Pool::shrink(Lock& lock, size_t target, size_t floor, bool wait) {

@@ -8,9 +8,10 @@ namespace vrampool::core {
 class Loan {
  public:
   Loan(PoolName pool, Address inside) : pool_(pool) {
-    std::optional<Block> block = pool->begin_loan(inside);
-    if (!block) unknown_pointer(inside);
-    start_ = block->start;
+    static std::atomic<LoanTag> last_tag = 0;
+    auto lent = pool->begin_loan(inside, ++last_tag);
+    if (!lent) unknown_pointer(inside);
+    start_ = lent->first.start;
   }
   Loan(const Loan&) = delete;
   ~Loan() {

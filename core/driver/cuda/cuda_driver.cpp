@@ -178,6 +178,23 @@ class CudaDriver final : public Driver {
     check(cu_.IpcCloseMemHandle(start), "cuIpcCloseMemHandle");
   }
 
+  std::pair<Event, std::string> create_shared_event() override {
+    CUevent event = nullptr;
+    if (cu_.EventCreate(&event, CU_EVENT_DISABLE_TIMING | CU_EVENT_INTERPROCESS)) return {};
+    if (CUipcEventHandle handle{}; cu_.IpcGetEventHandle(&handle, event) == CUDA_SUCCESS)
+      return {reinterpret_cast<Event>(event), {handle.reserved, sizeof handle.reserved}};
+    cu_.EventDestroy(event);
+    return {};
+  }
+
+  Event import_event(const std::string& bytes) override {
+    CUipcEventHandle handle{};
+    bytes.copy(handle.reserved, sizeof handle.reserved);
+    CUevent event = nullptr;
+    check(cu_.IpcOpenEventHandle(&event, handle), "cuIpcOpenEventHandle");
+    return reinterpret_cast<Event>(event);
+  }
+
   Address allocate_slab(Kind kind, size_t size) override {
     if (kind == Kind::pinned) return allocate_pinned(size);
     CUdeviceptr start = 0;

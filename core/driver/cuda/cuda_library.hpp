@@ -90,6 +90,8 @@ class CudaLibrary {
   VRAMPOOL_CUDA(IpcGetMemHandle, 4010);
   VRAMPOOL_CUDA(IpcOpenMemHandle, 11000);
   VRAMPOOL_CUDA(IpcCloseMemHandle, 4010);
+  VRAMPOOL_CUDA(IpcGetEventHandle, 4010);
+  VRAMPOOL_CUDA(IpcOpenEventHandle, 4010);
   VRAMPOOL_CUDA(MemAlloc, 3020);
   VRAMPOOL_CUDA(MemFree, 3020);
   VRAMPOOL_CUDA(MemAllocManaged, 6000);
