@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "base/error.hpp"
 
@@ -26,6 +27,25 @@ enum class Kind { device = VRAMPOOL_DEVICE, pinned = VRAMPOOL_PINNED, managed = 
 
 struct DeviceMemory {
   size_t free, total;
+  bool free_is_exact = true;  // not where the system finds more when it is asked for it
+
+  // More than this is not worth asking for.
+  size_t obtainable() const { return free_is_exact ? free : total; }
+};
+
+// The ways in which others may reach a page.
+struct PageTraits {
+  bool descriptor = false;  // another process, by a file descriptor
+  bool rdma = false;        // a network card
+  bool fabric = false;      // UCX and NIXL, over NVLink
+  bool operator==(const PageTraits&) const = default;
+};
+
+// What a device turned out to allow.
+struct PagePlan {
+  size_t addresses = 0;  // for a pool's range. 0 if the pool must use slabs
+  PageTraits traits;
+  std::vector<std::string> refusals;  // what was tried first, and why it failed
 };
 
 // What the driver knows of an address.
@@ -63,7 +83,10 @@ class Driver {
   virtual int current_device() = 0;
   virtual bool has_context(int device) = 0;
   virtual size_t total_memory(int device) = 0;
+  // By its attributes, which plan_pages() puts to the test.
   virtual bool can_map_pages(int device, size_t page_size) = 0;
+  // The first call tries a page. On a full card it throws the shortage, and the next call tries again.
+  virtual const PagePlan& plan_pages(int device, size_t page_size) = 0;
   virtual bool can_reach(int device, int peer) = 0;
   // Without it, managed memory takes no hints.
   virtual bool has_concurrent_managed_access(int device) = 0;
@@ -71,6 +94,11 @@ class Driver {
   // For a driver whose own state a fork would share or cut in half.
   virtual void before_fork() {}
   virtual void after_fork(bool /*in_child*/) {}
+
+  // Tells apart the contexts that callers have current, since each has its own default streams. It is 0 for a
+  // primary context, or none. From then on fences cover that context, as they do one whose stream's id is
+  // asked for. Within a DeviceScope, a default stream is still that of the caller's context.
+  virtual uint32_t notice_context() = 0;
 
   // Any thread may ask these about a live stream. Asking a capturing one for its id invalidates the capture.
   virtual uint64_t stream_id(Stream stream) = 0;

@@ -30,16 +30,30 @@ using StreamKey = uint64_t;
 // A lasting stream's key is its handle, which costs no driver call. Any other's is never a handle.
 constexpr StreamKey kKeyOfId = StreamKey{1} << 63;
 constexpr StreamKey kKeyOfThread = StreamKey{1} << 62;
+// In a default stream's key, the context lies above the thread's number, which is 0 for the legacy stream.
+constexpr int kContextShift = 36;
 
 StreamKey key_of_per_thread_stream();
 
-// Not for a capturing stream.
+// Not for a capturing stream. It also makes fences cover the stream's context, or with no stream the
+// caller's.
 inline StreamKey key_of(StreamRef stream, Driver& driver) {
+  if (stream.life == StreamRef::Life::own) return 0;
+  if (stream.is_named() && stream.handle > kPerThreadStream)
+    return stream.life == StreamRef::Life::lasting ? stream.handle
+                                                   : driver.stream_id(stream.handle) | kKeyOfId;
+  StreamKey context = driver.notice_context();
   if (!stream.is_named()) return 0;
-  if (stream.handle <= kLegacyStream) return kLegacyStream;
   if (stream.handle == kPerThreadStream) [[unlikely]]
-    return key_of_per_thread_stream();
-  return stream.life == StreamRef::Life::lasting ? stream.handle : driver.stream_id(stream.handle) | kKeyOfId;
+    return key_of_per_thread_stream() | context << kContextShift;
+  return context == 0 ? kLegacyStream : kKeyOfThread | context << kContextShift;
+}
+
+// For memory that no stream's order can vouch for, whose fences must still cover the stream's context.
+inline StreamKey no_key_for(StreamRef stream, Driver& driver) {
+  if (stream.life == StreamRef::Life::lasting) stream.life = StreamRef::Life::passing;
+  key_of(stream, driver);
+  return 0;
 }
 
 inline bool is_capturing(StreamRef stream, Driver& driver) {

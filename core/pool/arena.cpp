@@ -33,6 +33,7 @@ bool Arena::is_own_stream(const Range* block, Sighting stream) {
 Range* Arena::take_from_supply(size_t size, Lane& source, size_t in_use,
                                const std::function<size_t()>& room) {
   if (Range* block = take_at_hand(size, source)) return block;
+  if (!fits([&] { supply(); })) return nullptr;
   return placement_.take_from_supply(supply(), size, source, in_use, room);
 }
 
@@ -74,6 +75,8 @@ size_t Arena::growth_step() const { return setting_.maps_pages ? kPageSize : Sla
 
 Supply& Arena::supply() {
   if (supply_) return *supply_;
+  if (setting_.maps_pages && setting_.driver.plan_pages(setting_.device, kPageSize).addresses == 0)
+    setting_.maps_pages = false;
   if (!setting_.maps_pages)
     return *(supply_ = std::make_unique<SlabSupply>(counted_, setting_.captures, space_, setting_.kind));
   supply_ = std::make_unique<PageSupply>(counted_, space_, setting_.device);

@@ -9,7 +9,8 @@ namespace vrampool::core {
       is_capturing(request.stream, setting_.driver)) [[unlikely]]
     return allocate_unusual(request);
   // The host touches the other kinds at once, so no stream's order can vouch for them.
-  StreamKey key = setting_.is_device_memory() ? key_of(request.stream, setting_.driver) : 0;
+  StreamKey key = setting_.is_device_memory() ? key_of(request.stream, setting_.driver)
+                                              : no_key_for(request.stream, setting_.driver);
   Lock lock(lock_);
   if (observers_.any()) [[unlikely]] {  // one came while this thread waited for the lock
     lock.unlock();

@@ -48,7 +48,7 @@ std::string describe(const Shortage& shortage, const PoolSetting& setting, const
           format_size(shortage.pending) + " is waiting for unfinished work, graphs or other processes. ";
 
   if (shortage.card) {
-    auto [free, total] = *shortage.card;
+    size_t free = shortage.card->free, total = shortage.card->total;
     size_t others = total - free - std::min(total - free, setting.is_device_memory() ? ledger.reserved : 0);
     text += "The card has " + format_size(free) + " free of " + format_size(total) + "; others hold " +
             format_size(others) + " (contexts, other allocators and processes). ";

@@ -19,7 +19,7 @@ Address Pool::allocate_unusual(Request request) {
   std::shared_ptr<Capture> capture;
   StreamKey key = capturing                     ? sight_capturing(request.stream, &capture).key
                   : setting_.is_device_memory() ? key_of(request.stream, setting_.driver)
-                                                : 0;
+                                                : no_key_for(request.stream, setting_.driver);
 
   Lock lock(lock_);
   // As the fast path would place it, so that observing changes nothing.
@@ -73,7 +73,7 @@ inline Sighting Pool::sight(StreamRef stream) {
   Driver& driver = setting_.driver;
   if (is_capturing(stream, driver)) [[unlikely]]
     return sight_capturing(stream);
-  if (!setting_.is_device_memory()) return {};
+  if (!setting_.is_device_memory()) return {no_key_for(stream, driver)};
   // Each device has default streams of its own.
   if (has_peers_ && stream.handle <= kPerThreadStream && driver.current_device() != setting_.device)
     return {};

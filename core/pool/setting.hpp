@@ -15,8 +15,8 @@ struct PoolSetting {
   const Owners& owners;
   Kind kind;
   int device;
-  bool maps_pages;
-  size_t capacity;  // of the device, or of the host
+  mutable bool maps_pages;  // withdrawn before the first block, if the device fails its probe
+  size_t capacity;          // of the device, or of the host
   size_t limit;
   // These two run outside the lock. The first asks the process for memory, and says how much came.
   size_t (*reclaim)(int device, size_t bytes);

@@ -13,7 +13,8 @@ void Pool::reserve(size_t bytes) {
     Recount recount{*this};
     size_t missing = bytes - budget_.ledger.reserved, room = budget_.room();
     bool is_possible = missing <= room && (setting_.kind == Kind::managed || bytes <= setting_.capacity);
-    if (!is_possible || !arena_.supply().grow(missing, room)) report_shortage(bytes, std::nullopt);
+    if (!is_possible || !fits([&] { arena_.supply(); }) || !arena_.supply().grow(missing, room))
+      report_shortage(bytes, std::nullopt);
   }
   budget_.floor = std::max(budget_.floor, bytes);
 }

@@ -60,7 +60,7 @@ bool PageSupply::has_room_for(size_t pages, size_t room) {
   constexpr size_t kWorthAsking = 64;
   if (pages > room / kPageSize) return false;
   pages_.chores.attempt();
-  return pages < kWorthAsking || pages <= driver_.uncounted().memory().free / kPageSize;
+  return pages < kWorthAsking || pages <= driver_.uncounted().memory().obtainable() / kPageSize;
 }
 
 void PageSupply::shrink(size_t target, size_t floor) {

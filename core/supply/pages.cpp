@@ -5,16 +5,10 @@
 #include <utility>
 
 namespace vrampool::core {
-namespace {
-
-// Addresses per byte of the device. Room to spare keeps a long gap at hand after trims have cut the range up.
-constexpr size_t kAddressesPerByte = 4;
-
-}  // namespace
 
 Pages::Pages(CountedDriver& driver, FreeSpace& space, int device)
     : chores(driver), driver_(driver), space_(space), readers_{device} {
-  size_t size = round_up(driver.uncounted().total_memory(device), kPageSize) * kAddressesPerByte;
+  size_t size = driver.uncounted().plan_pages(device, kPageSize).addresses;
   handles_.resize(size / kPageSize);
   space.store.prepare(1);
   base_ = driver.uncounted().reserve_addresses(size, kPageSize);

@@ -7,7 +7,7 @@ namespace vrampool::core {
 
 class Placement {
  public:
-  Placement(FreeSpace& space, bool maps_pages) : space_(space), maps_pages_(maps_pages) {}
+  Placement(FreeSpace& space, const bool& maps_pages) : space_(space), maps_pages_(maps_pages) {}
 
   void note_request(size_t size) { bytes_requested_ += size; }
   void note_trim(size_t reserved) { high_water_ = std::min(high_water_, reserved); }
@@ -22,7 +22,7 @@ class Placement {
   Range* page_at_hand(Lane& lane);
 
   FreeSpace& space_;
-  const bool maps_pages_;
+  const bool& maps_pages_;  // which the device's probe may withdraw
   uint64_t bytes_requested_ = 0;
   size_t high_water_ = 0;  // of bytes in use, since the last trim
 };

@@ -13,7 +13,7 @@ Range* SlabSupply::obtain(const Need& need) {
   size_t before = reserved_, spare = 0;
   for (const Range* slab : free_slabs()) spare += slab->size;
   if (spare == 0 || need.size - std::min(need.size, spare) > need.room) return nullptr;
-  if (kind_ == Kind::device && need.size > spare + driver_.uncounted().memory().free) return nullptr;
+  if (kind_ == Kind::device && need.size > spare + driver_.uncounted().memory().obtainable()) return nullptr;
   shrink(0, 0);
   // As much as went back, if that is more, so that what reserve() took stays.
   size_t freed = before - reserved_, room = need.room + freed;

@@ -4,7 +4,7 @@
 
 #include "driver/cuda/cuda_library.hpp"
 #include "driver/cuda/host_pages.hpp"
-#include "driver/driver.hpp"
+#include "driver/page_plans.hpp"
 
 namespace vrampool::core {
 namespace {
@@ -49,12 +49,21 @@ class CudaDriver final : public Driver {
 
   bool can_map_pages(int device, size_t page_size) override {
     if (!attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, device)) return false;
-    CUmemAllocationProp properties = page_properties(device);
+    CUmemAllocationProp properties = page_properties(device, {});
     size_t granule = 0;
     CUresult result =
         cu_.MemGetAllocationGranularity(&granule, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     return result == CUDA_SUCCESS && page_size % granule == 0;
   }
+
+  const PagePlan& plan_pages(int device, size_t page_size) override {
+    return plans_.of(device, [&] {
+      return probe_pages(*this, device, page_size, advertised_traits(device),
+                         [&](PageTraits traits) { return create_page(device, page_size, traits); });
+    });
+  }
+
+  uint32_t notice_context() override { return 0; }
 
   bool can_reach(int device, int peer) override {
     int can = 0;
@@ -120,10 +129,7 @@ class CudaDriver final : public Driver {
   }
 
   PageHandle create_page(int device, size_t size) override {
-    CUmemAllocationProp properties = page_properties(device);
-    CUmemGenericAllocationHandle page = 0;
-    check(cu_.MemCreate(&page, size, &properties, 0), "cuMemCreate");
-    return page;
+    return create_page(device, size, plan_pages(device, size).traits);
   }
 
   void release_page(PageHandle page) override { check(cu_.MemRelease(page), "cuMemRelease"); }
@@ -406,15 +412,28 @@ class CudaDriver final : public Driver {
     return cu_.DeviceGetAttribute(&value, which, device) == CUDA_SUCCESS && value;
   }
 
-  // Exportable and RDMA-capable where possible: NCCL needs both to register a buffer, and they cost nothing.
-  CUmemAllocationProp page_properties(int device) const {
+  // NCCL needs the first two to register a buffer, and UCX the third to use NVLink.
+  PageTraits advertised_traits(int device) const {
+    return {attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device),
+            attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, device),
+            attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, device)};
+  }
+
+  PageHandle create_page(int device, size_t size, PageTraits traits) {
+    CUmemAllocationProp properties = page_properties(device, traits);
+    CUmemGenericAllocationHandle page = 0;
+    check(cu_.MemCreate(&page, size, &properties, 0), "cuMemCreate");
+    return page;
+  }
+
+  static CUmemAllocationProp page_properties(int device, PageTraits traits) {
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = location_of(device);
-    if (attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device))
-      properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-    properties.allocFlags.gpuDirectRDMACapable =
-        attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, device);
+    properties.requestedHandleTypes = static_cast<CUmemAllocationHandleType>(
+        (traits.descriptor ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : 0) |
+        (traits.fabric ? CU_MEM_HANDLE_TYPE_FABRIC : 0));
+    properties.allocFlags.gpuDirectRDMACapable = traits.rdma;
     return properties;
   }
 
@@ -452,6 +471,7 @@ class CudaDriver final : public Driver {
 
   CudaLibrary cu_;
   HostPages host_pages_;
+  PagePlans plans_;
   std::vector<std::atomic<CUcontext>> contexts_{static_cast<size_t>(device_count())};
 };
 

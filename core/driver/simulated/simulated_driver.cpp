@@ -8,10 +8,12 @@ namespace {
 
 thread_local int current = 0;
 thread_local int open_scopes = 0;
+thread_local bool is_probing = false;
 
 }  // namespace
 
 auto SimulatedDriver::fallible_call() -> Lock {
+  if (is_probing) return Lock(mutex_);  // a failure there would change the kind of pool under the test
   if (open_scopes == 0) throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated device was called with no context");
   Lock lock(mutex_);
   if (failures_are_paused_) return lock;
@@ -35,6 +37,17 @@ bool SimulatedDriver::has_context(int device) {
 size_t SimulatedDriver::total_memory(int device) {
   Lock lock(mutex_);
   return memory_.memory(device).total;
+}
+
+const PagePlan& SimulatedDriver::plan_pages(int device, size_t page_size) {
+  return plans_.of(device, [&] {
+    struct Probing {
+      Probing() { is_probing = true; }
+      ~Probing() { is_probing = false; }
+    } probing;
+    return probe_pages(*this, device, page_size, {true, true, true},
+                       [&](PageTraits) { return create_page(device, page_size); });
+  });
 }
 
 uint64_t SimulatedDriver::stream_id(Stream stream) {

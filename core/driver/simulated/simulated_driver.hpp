@@ -4,6 +4,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "driver/page_plans.hpp"
 #include "driver/simulated/simulated_memory.hpp"
 #include "driver/simulated/simulated_streams.hpp"
 
@@ -19,6 +20,8 @@ class SimulatedDriver final : public Driver {
   bool has_context(int device) override;
   size_t total_memory(int device) override;
   bool can_map_pages(int, size_t) override { return true; }
+  const PagePlan& plan_pages(int device, size_t page_size) override;
+  uint32_t notice_context() override { return 0; }
   bool can_reach(int device, int peer) override { return device != peer; }
   bool has_concurrent_managed_access(int) override { return concurrent_managed_access_; }
   void before_fork() override { mutex_.lock(); }
@@ -119,6 +122,7 @@ class SimulatedDriver final : public Driver {
   Mutex mutex_;
   SimulatedMemory memory_;
   SimulatedStreams streams_;
+  PagePlans plans_;
   uint64_t contexts_ = 0;  // a bit per device
   uint64_t calls_until_failure_ = 0, failures_left_ = 0, hints_ = 0;
   std::atomic<uint64_t> failures_ = 0;

@@ -1,0 +1,101 @@
+#include "driver/page_plans.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include "base/sizes.hpp"
+
+namespace vrampool::core {
+namespace {
+
+// Best first. Without a descriptor no tensor reaches another process, so that goes last.
+constexpr PageTraits kSteps[] = {{.descriptor = true, .rdma = true, .fabric = true},
+                                 {.descriptor = true, .rdma = true, .fabric = false},
+                                 {.descriptor = true, .rdma = false, .fabric = true},
+                                 {.descriptor = true, .rdma = false, .fabric = false},
+                                 {.descriptor = false, .rdma = true, .fabric = false},
+                                 {.descriptor = false, .rdma = false, .fabric = false}};
+
+// Addresses per byte of the device. Room to spare keeps a long gap at hand after trims have cut the range up.
+constexpr size_t kAddressesPerByte[] = {4, 2, 1};
+
+template <class Action>
+struct Undo {
+  Action action;
+  ~Undo() {
+    try {
+      action();
+    } catch (const Error&) {
+      // The step that failed first is the one to report.
+    }
+  }
+};
+template <class Action>
+Undo(Action) -> Undo<Action>;
+
+std::string name_of(PageTraits traits) {
+  std::string text;
+  auto add = [&](bool has, const char* name) {
+    text += !has ? "" : (text.empty() ? "" : ", ") + std::string(name);
+  };
+  add(traits.descriptor, "file descriptors");
+  add(traits.rdma, "RDMA");
+  add(traits.fabric, "fabric handles");
+  return text.empty() ? "a plain page" : "a page for " + text;
+}
+
+// 0 if there are too few. Scattered pages are of use only with addresses left over to stitch them at.
+size_t probe_addresses(Driver& driver, size_t capacity, size_t page_size, PagePlan& plan) {
+  for (size_t factor : kAddressesPerByte) {
+    size_t size = capacity * factor;
+    try {
+      Address home = driver.reserve_addresses(size, page_size);
+      Undo free_home{[&] { driver.free_addresses(home, size); }};
+      driver.free_addresses(driver.reserve_addresses(capacity, page_size), capacity);
+      return size;
+    } catch (const Error& error) {
+      plan.refusals.push_back(format_size(size + capacity) + " of addresses: " + error.what());
+    }
+  }
+  return 0;
+}
+
+void try_page(Driver& driver, int device, size_t size, PageTraits traits, const PageMaker& make_page) {
+  Address start = driver.reserve_addresses(size, size);
+  Undo free_addresses{[&] { driver.free_addresses(start, size); }};
+  PageHandle page = make_page(traits);
+  Undo release{[&] { driver.release_page(page); }};
+  driver.map(start, size, page);
+  Undo unmap{[&] { driver.unmap(start, size); }};
+  driver.open(start, size, {&device, 1});
+}
+
+}  // namespace
+
+PagePlan probe_pages(Driver& driver, int device, size_t page_size, PageTraits advertised,
+                     const PageMaker& make_page) {
+  PagePlan plan;
+  size_t capacity = round_up(driver.total_memory(device), page_size);
+  size_t addresses = probe_addresses(driver, capacity, page_size, plan);
+  if (addresses == 0) return plan;
+
+  std::vector<PageTraits> tried;
+  for (PageTraits step : kSteps) {
+    PageTraits traits{step.descriptor && advertised.descriptor, step.rdma && advertised.rdma,
+                      step.fabric && advertised.fabric};
+    if (std::ranges::count(tried, traits)) continue;
+    try {
+      try_page(driver, device, page_size, traits, make_page);
+      plan.traits = traits;
+      plan.addresses = addresses;
+      break;
+    } catch (const Error& error) {
+      if (error.status == VRAMPOOL_OUT_OF_MEMORY) throw;
+      plan.refusals.push_back(name_of(traits) + ": " + error.what());
+      tried.push_back(traits);
+    }
+  }
+  return plan;
+}
+
+}  // namespace vrampool::core
