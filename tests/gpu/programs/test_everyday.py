@@ -46,7 +46,7 @@ def empty(torch, size):
 
 
 def runs_out():
-    return pytest.raises((MemoryError, RuntimeError), match="(?i)out of memory")
+    return pytest.raises((MemoryError, RuntimeError), match=r"(?i)out of memory")
 
 
 def in_a_graph(torch, size):
