@@ -13,6 +13,7 @@ from support import Stream, run_together, simulator
 
 import vrampool
 from vrampool import _core
+from vrampool._persistent.copy_streams import idle_stream
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "running_total.py"
 
@@ -177,6 +178,29 @@ def test_no_access_waits_for_an_unrelated_stream(pool):
             simulator.fill(address_of(array), 8, 5, stream.ptr)
         assert on_host(variable) == [5] * 8
     assert simulator.report().host_waits == host_waits
+
+
+@pytest.mark.parametrize("is_cleared", [True, False])
+def test_many_names_share_few_streams(monkeypatch, is_cleared):
+    made, create_stream = [], _core.create_stream
+    monkeypatch.setattr(_core, "create_stream", lambda device: made.append(device) or create_stream(device))
+    for number in range(5000):
+        variable = vrampool.persistent(f"name{number}", ones)
+        with variable.on_device("rw", library="numpy") as array:
+            array[0] = number % 256
+        assert on_host(variable)[:2] == [number % 256, 1]
+        if is_cleared:
+            variable.clear()
+    assert len(made) <= 1
+
+
+def test_a_stream_that_still_has_work_is_not_lent_for_another_copy(pool):
+    with idle_stream(0) as busy:
+        simulator.hold(busy, True)
+        simulator.fill(pool.allocate(8, busy).ptr, 8, 0, busy)
+    with idle_stream(0) as one, idle_stream(0) as other:
+        assert len({busy, one, other}) == 3
+    simulator.hold(busy, False)
 
 
 def test_nested_blocks_on_two_streams_are_ordered():

@@ -1,5 +1,6 @@
 """An array on a device with an optional twin on the host, which knows which of the two is current."""
 
+import contextlib
 import importlib
 from typing import Any
 
@@ -12,6 +13,7 @@ from vrampool._arrays.foreign_arrays import BYTE, is_tensor, layout_of, require_
 from vrampool._arrays.libraries import Library
 from vrampool._base.errors import BadType, Error
 from vrampool._base.layout import Layout, to_dtype
+from vrampool._persistent.copy_streams import idle_stream
 from vrampool._pool.buffer import Buffer
 from vrampool._transfer import in_flight
 from vrampool._transfer.copy import copy
@@ -22,13 +24,13 @@ _OWNER = _core.owner("persistent")
 class Mirrored:
     """Not thread-safe. Its blocks name no stream, so whoever drops them last frees them safely."""
 
-    def __init__(self, value: Any, device: int, stream: int, *, on_host: bool, keep_value: bool) -> None:
-        """Takes `value` to the side that is needed first. `stream` is for our own blocking copies."""
+    def __init__(self, value: Any, device: int, *, on_host: bool, keep_value: bool) -> None:
+        """Takes `value` to the side that is needed first."""
         value, producer = _packed(value, device)
         _, shape, dtype, *_ = layout = layout_of(value)
         self.uploads = self.downloads = 0
         self.order = _core.AccessOrder(device)
-        self.device, self._stream = device, stream
+        self.device = device
         block = Buffer(_core.pool(_core.Kind.device, device), layout.nbytes, None, _OWNER)
         self._layout = Layout.packed(block.ptr, shape, dtype)
         self._on_device = DeviceArray(block, self._layout, device)
@@ -46,8 +48,9 @@ class Mirrored:
             return
         if producer is not None:
             producer.wait_on_host()
-        copy(self._on_device, value, stream=stream)
-        _core.Mark(device, stream).wait_on_host()  # the caller may change or free `value`
+        with idle_stream(device) as stream:
+            copy(self._on_device, value, stream=stream)
+            _core.Mark(device, stream).wait_on_host()  # the caller may change or free `value`
         in_flight.forget_finished()
         self.uploads = int(is_host_value)
 
@@ -63,7 +66,8 @@ class Mirrored:
         if self.is_unrecorded:
             self._record_late()
         if reads and not self._device_is_current:
-            self._upload(self._stream if stream is None else stream)
+            with idle_stream(self.device) if stream is None else contextlib.nullcontext(stream) as copier:
+                self._upload(copier)
         self.order.begin(stream, writes)
         if follower is not None and stream is not None:
             _core.order_streams(self.device, stream, follower)
@@ -82,8 +86,9 @@ class Mirrored:
         if reads and not self._host_is_current:
             if self.is_unrecorded:
                 self._record_late()
-            self.order.begin(self._stream, False)
-            self._copy_sides(array, self._on_device, self._stream)
+            with idle_stream(self.device) as stream:
+                self.order.begin(stream, False)
+                self._copy_sides(array, self._on_device, stream)
             self.downloads += 1
         self._host_is_current = True
         if writes:

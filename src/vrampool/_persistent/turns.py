@@ -39,7 +39,6 @@ class Variable:
         self._may_replace_initialiser = False
         self._value: Mirrored | None = None
         self._home = device  # the value's, also when no device was named
-        self._streams: dict[int, int] = {}  # by device
         self._forget_threads()
 
     def _forget_threads(self) -> None:
@@ -69,9 +68,9 @@ class Variable:
     def _begin_initialising(self) -> Callable[[Turn], Mirrored]:
         self._may_replace_initialiser = True
         device = self._home = to_device(self._device)
-        stream = self._streams.get(device) or self._streams.setdefault(device, _core.create_stream(device))
+        _core.require_driver()
         return lambda first: Mirrored(
-            self._initialiser(), device, stream, on_host=first._library is None, keep_value=first._reads
+            self._initialiser(), device, on_host=first._library is None, keep_value=first._reads
         )
 
     def _refuse_reentry(self) -> NoReturn:
