@@ -1,6 +1,7 @@
 """One GPU memory pool for every library in a Python process."""
 
-from vrampool._adapters.install import Status, install
+from vrampool._adapters.install import install
+from vrampool._adapters.statuses import Status
 from vrampool._arrays.pooled import empty, record_stream
 from vrampool._base.errors import Error, OutOfMemoryError
 from vrampool._debug.leaks import check_leaks

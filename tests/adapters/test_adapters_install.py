@@ -22,10 +22,11 @@ STAND_INS = {
             device_id, _memory_resource = 0, None
             memory_resource = property(lambda self: "its own")
     """,
-    "rmm/__init__.py": "import os; from . import mr; __version__ = os.environ.get('VERSION', '26.10.00')",
+    "rmm/__init__.py": "import os, rmm.mr as mr; __version__ = os.environ.get('VERSION', '26.10.00')",
     "rmm/mr.py": """
         import collections
         class CudaMemoryResource: ...
+        Adaptor = collections.namedtuple("Adaptor", "upstream_mr")
         CallbackMemoryResource = collections.namedtuple("CallbackMemoryResource", "allocate deallocate")
         _resources = collections.defaultdict(CudaMemoryResource)
         get_per_device_resource, set_per_device_resource = _resources.__getitem__, _resources.__setitem__
@@ -185,3 +186,116 @@ def test_a_running_jax_cooperates_only_if_it_is_on_the_drivers_pool(run):
     """
     run(started + refused)
     run(started + accepted, **{ALLOCATOR: "cuda_async", PREALLOCATE: "false"})
+
+
+@pytest.mark.parametrize(
+    ("trouble", "cause"),
+    [
+        ("sys.modules['rmm'] = None", "not installed"),
+        ("import rmm; rmm.__version__ = '1.0'", "too old"),
+        ("import rmm; rmm.mr.set_per_device_resource(0, object())", "another memory resource"),
+        ("import rmm; del rmm.mr.get_per_device_resource", "not as vrampool expects"),
+        ("kept = vrampool.pool().allocate('2GiB')", "limit"),
+    ],
+)
+def test_an_install_that_can_be_told_to_fail_changes_nothing(run, trouble, cause):
+    run(f"""
+        {trouble}
+        with pytest.raises(vrampool.Error, match="{cause}"):
+            vrampool.install("cuda.core", "jax", "rmm", limit="1GiB")
+        from cuda.core import Device
+        assert Device().memory_resource == "its own" and "{ALLOCATOR}" not in os.environ
+        assert vrampool.pool().limit is vrampool.pool(device=1).limit is None
+        assert list(vrampool.install("cuda.core")) == ["cuda.core"]
+    """)
+
+
+# RMM's stand-in, with a fault in the second device's swap.
+FAULTY_RMM = """
+        import pathlib
+        source = pathlib.Path(os.environ["STAND_INS"], "rmm/mr.py")
+        source.write_text(source.read_text() + "def set_per_device_resource(device, resource):\\n"
+            "    if device == 1: raise {}\\n"
+            "    _resources[device] = resource")
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
+"""
+
+
+@pytest.mark.parametrize("fault", ["ImportError", "OSError", "SystemExit"])
+def test_a_hook_that_raises_leaves_the_import_working_and_the_library_as_it_was(run, fault):
+    code = f"""
+        vrampool.install()
+        with pytest.warns(RuntimeWarning, match="left rmm on its own allocator.*{fault}") as caught:
+            import rmm
+        assert [warning.filename for warning in caught] == ["<string>"]
+        assert vrampool.install()["rmm"].state == "left out"
+        assert type(rmm.mr.get_per_device_resource(0)) is rmm.mr.CudaMemoryResource
+    """
+    run(FAULTY_RMM.format(fault) + code)
+
+
+@pytest.mark.parametrize("fault", ["ImportError", "vrampool.Error", "KeyboardInterrupt"])
+def test_a_hook_that_fails_after_its_swap_is_not_called_left_out(run, fault):
+    run(f"""
+        from cuda.core import Device
+        from vrampool._adapters import cuda_core
+
+        def hook(swap=cuda_core.hook):
+            swap()
+            raise {fault}("too late")
+
+        cuda_core.hook = hook
+        is_passed_on = {fault} is KeyboardInterrupt
+        with pytest.raises({fault}) if is_passed_on else pytest.warns(match="cuda.core only in part"):
+            vrampool.install()
+        state, reason = vrampool.install()["cuda.core"]
+        assert state == "pooled" and "too late" in reason and Device().memory_resource.device_id == 0
+    """)
+
+
+@pytest.mark.parametrize(
+    ("steps", "variable", "expected"),
+    [
+        ("vrampool.install(); import rmm", None, [False]),
+        ("vrampool.install(); import rmm", "1GiB", [True]),
+        ("vrampool.install(limit='1GiB'); import rmm", None, [True]),
+        ("import rmm; vrampool.install(limit='1GiB')", None, [True]),
+        ("vrampool.pool().limit = '1GiB'; import rmm; vrampool.install()", None, [True]),
+        ("import rmm; vrampool.install(); vrampool.install('jax', limit='1GiB')", None, [False, True]),
+        (
+            "import rmm; vrampool.install(); vrampool.pool().limit = 9",
+            None,
+            [False, True],
+        ),
+        ("import rmm; vrampool.install(); vrampool.pool('pinned').limit = '1GiB'", None, [False]),
+        ("import rmm; vrampool.install(); vrampool.pool().limit = None", None, [False]),
+    ],
+)
+def test_the_warning_says_that_the_limit_misses_a_library(run, steps, variable, expected):
+    code = f"""
+        import rmm.mr
+        rmm.mr.set_per_device_resource(0, object())
+        del sys.modules["rmm"]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            {steps}
+            vrampool.install()
+        assert ["limit does not cover it" in str(warning.message) for warning in caught] == {expected}
+    """
+    run(code, VRAMPOOL_LIMIT=variable)
+
+
+def test_a_library_that_the_program_takes_off_the_pool_is_reported(run):
+    run("""
+        import rmm
+
+        warnings.simplefilter("error")
+        vrampool.install("rmm")
+        resources = rmm.mr._resources
+        resources.update({device: rmm.mr.Adaptor(ours) for device, ours in resources.items()})
+        assert vrampool.install("rmm")["rmm"].state == "pooled"
+        resources.clear()
+        assert vrampool.install("rmm")["rmm"].state == "left out"
+        with pytest.warns(RuntimeWarning, match="another allocator after install.*limit does not cover"):
+            vrampool.pool().limit = "1GiB"
+    """)

@@ -1,5 +1,8 @@
-"""One module per library. Each has `hook()`, which returns a state and a reason, or raises Error having
-changed nothing. One whose classes need the right library to exist at all raises that Error on import.
+"""One module per library, each with three functions.
+
+`check()` changes nothing, and raises Error for all that can be told beforehand. A module whose classes need
+the right library to exist at all raises that Error on import. `hook()` then makes the change, and returns a
+state and a reason. `is_hooked()` tells whether the change is in force, also after `hook()` has failed.
 """
 
 import re

@@ -18,12 +18,18 @@ _OWNER = _core.owner("cuda.core")
 _BUFFERS_TAKE_A_STREAM = tuple(map(int, core.__version__.split(".")[:2])) >= (1, 2)
 
 
-def hook() -> tuple[str, str]:
+def check() -> None:
     # Each thread has Device objects of its own, and asking for one would start CUDA.
     devices = [found for found in gc.get_referrers(core.Device) if type(found) is core.Device]
     if any(device._memory_resource is not None for device in devices):
         raise Error("a device has its memory resource already: call install() before its first allocation")
 
+
+def is_hooked() -> bool:
+    return core.Device.memory_resource.fget is _memory_resource
+
+
+def hook() -> tuple[str, str]:
     core.Device.memory_resource = core.Device.memory_resource.getter(_memory_resource)
     return "pooled", "each device's default memory resource is the pool"
 

@@ -16,16 +16,23 @@ _OWNER = _core.owner("cupy")
 _CUDA_ERROR_MEMORY_ALLOCATION = 2
 
 
-def hook() -> tuple[str, str]:
+def check() -> None:
     require_version("CuPy", cupy.__version__, (14,), (14,))
-    from cupy_backends.cuda import stream as current_streams
-
     own_pool = cupy.get_default_memory_pool()
     if cupy.cuda.runtime.is_hip:
         raise Error("this build of CuPy is for ROCm")
     if cupy.cuda.get_allocator() != own_pool.malloc:
         raise Error("the program gave CuPy another allocator already")
 
+
+def is_hooked() -> bool:
+    return isinstance(cupy.get_default_memory_pool(), SharedPool)
+
+
+def hook() -> tuple[str, str]:
+    from cupy_backends.cuda import stream as current_streams
+
+    own_pool = cupy.get_default_memory_pool()
     shared = SharedPool(own_pool, current_streams.__pyx_capi__["get_stream_ptr"])
     stream_class = cupy.cuda.stream._BaseStream
     stream_class.begin_capture = _announcing(stream_class.begin_capture)

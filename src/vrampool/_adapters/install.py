@@ -1,33 +1,24 @@
 """Puts libraries on the pool, whether they are imported already or later."""
 
+import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
 import os
 import sys
 import threading
-import warnings
-from typing import NamedTuple
+from types import ModuleType
 
 from vrampool import _core
-from vrampool._adapters import LIBRARIES, SUPPLIERS
+from vrampool._adapters import LIBRARIES, SUPPLIERS, statuses
 from vrampool._adapters.import_hook import after_import
+from vrampool._adapters.statuses import Status
 from vrampool._base.arguments import Size, to_bytes, to_choice
 from vrampool._base.errors import Error
-
-
-class Status(NamedTuple):
-    """`state` is "pooled", "on import", "cooperating", "absent" or "left out"."""
-
-    state: str
-    reason: str
-
-
-Status.__module__ = "vrampool"
+from vrampool._pool import limits
 
 _WORKING = ("pooled", "cooperating")
-_statuses: dict[str, Status] = {}
-_warned: set[str] = set()
+_statuses = statuses.decided
 # Never held while a library is imported: the thread that is importing it may be waiting for this lock.
 _lock = threading.RLock()
 
@@ -44,14 +35,24 @@ def install(*libraries: str, limit: Size | None = None) -> dict[str, Status]:
         to_bytes(limit, 0, "a limit")
     _core.check_environment()
 
+    # Whatever can be told beforehand comes before the first change, and the cheap looks before any import.
+    for look in (_obstacle, _objection):
+        for library in libraries:
+            _require_working(library, look(library))
+    if limit is not None:
+        limits.limit_devices(limit if isinstance(limit, str) else str(to_bytes(limit)))
     for library in libraries:
-        if (status := _obstacle(library) or _hook(library)).state not in _WORKING:
-            raise Error(f"can't put {library} on the pool: {status.reason}")
+        _require_working(library, _hook(library))
     for library in () if libraries else LIBRARIES:
         _offer(library)
-    if limit is not None:
-        _core.limit_devices(limit if isinstance(limit, str) else str(to_bytes(limit)))
-    return dict(_statuses)
+    if limits.is_any_set():
+        statuses.warn_of_all_left_out()
+    return {library: statuses.current(library) for library in list(_statuses)}
+
+
+def _require_working(library: str, status: Status | None) -> None:
+    if status is not None and status.state not in _WORKING:
+        raise Error(f"can't put {library} on the pool: {status.reason}")
 
 
 def _obstacle(library: str) -> Status | None:
@@ -78,50 +79,80 @@ def _is_present(module: str) -> bool:
     return spec is not None and spec.origin is not None  # a bare folder of that name is not the library
 
 
+def _objection(library: str) -> Status | None:
+    """Imports the library, and asks its adapter. Gives the status of one that is decided already."""
+    try:
+        adapter = _adapter_of(library)
+    except Exception as error:  # a broken installation can raise anything
+        return Status("left out", str(error) if isinstance(error, Error) else f"importing it failed: {error}")
+    with _lock:
+        if not statuses.is_undecided(library):
+            return _statuses[library]
+        try:
+            if check := getattr(adapter, "check", None):
+                check()
+        except Exception as error:
+            return Status("left out", _explain(error))
+    return None
+
+
+def _adapter_of(library: str) -> ModuleType:
+    importlib.import_module(LIBRARIES[library])
+    return importlib.import_module(f"vrampool._adapters.{library.replace('.', '_')}")
+
+
+def _explain(error: BaseException) -> str:
+    return str(error) if isinstance(error, Error) else f"its hooks are not as vrampool expects: {error!r}"
+
+
 def _offer(library: str) -> None:
     module = LIBRARIES[library]
     if obstacle := _obstacle(library):
         _statuses[library] = obstacle
-        _warn_if_left_out(library, obstacle)
+        statuses.warn_if_left_out(library)
     elif module in sys.modules:
-        _warn_if_left_out(library, _hook(library))
+        _hook_or_warn(library)
     elif library not in _statuses or _statuses[library].state == "absent":
         _statuses[library] = Status("on import", f"{module} has not been imported yet")
-        after_import(module, lambda: _warn_if_left_out(library, _hook(library)))
+        after_import(module, lambda: _hook_or_warn(library))
+
+
+def _hook_or_warn(library: str) -> None:
+    if objection := _objection(library):
+        with _lock:
+            if statuses.is_undecided(library):
+                _statuses[library] = objection
+    else:
+        _hook(library)
+    statuses.warn_if_left_out(library)
 
 
 def _hook(library: str) -> Status:
-    """A library that fails here keeps its own allocator, and is not tried again."""
-    try:
-        importlib.import_module(LIBRARIES[library])
-        adapter = importlib.import_module(f"vrampool._adapters.{library.replace('.', '_')}")
-    except Exception as error:  # a broken installation can raise anything
-        reason = str(error) if isinstance(error, Error) else f"importing it failed: {error}"
-        with _lock:
-            if _is_undecided(library):
-                _statuses[library] = Status("left out", reason)
-            return _statuses[library]
+    """After its adapter has raised no objection. A library that fails here is not tried again."""
+    adapter = _adapter_of(library)
     with _lock:
-        if _is_undecided(library):
-            try:
-                _statuses[library] = Status(*adapter.hook())
-            except Error as error:
-                _statuses[library] = Status("left out", str(error))
-            except (AttributeError, KeyError, TypeError) as error:
-                _statuses[library] = Status("left out", f"its hooks are not as vrampool expects: {error!r}")
-        return _statuses[library]
+        if not statuses.is_undecided(library):
+            return _statuses[library]
+        statuses.is_hooked[library] = lambda: bool(adapter.is_hooked())
+        try:
+            status = _statuses[library] = Status(*adapter.hook())
+            return status
+        except BaseException as error:
+            status = _statuses[library] = _after_failure(library, error)
+            if isinstance(error, KeyboardInterrupt):
+                raise
+    if status.state in _WORKING:
+        statuses.warn(f"vrampool hooked {library} only in part: {status.reason}")
+    return status
 
 
-def _is_undecided(library: str) -> bool:
-    return library not in _statuses or _statuses[library].state in ("on import", "absent")
-
-
-def _warn_if_left_out(library: str, status: Status) -> None:
-    if status.state == "left out" and library not in _warned:
-        _warned.add(library)
-        warnings.warn(
-            f"vrampool left {library} on its own allocator: {status.reason}", RuntimeWarning, stacklevel=4
-        )
+def _after_failure(library: str, error: BaseException) -> Status:
+    """Not every swap can be taken back, so the adapter is asked how far it got."""
+    with contextlib.suppress(Exception):
+        if statuses.is_hooked[library]():
+            state = "cooperating" if library == "jax" else "pooled"
+            return Status(state, f"its allocator is changed, but a later step failed: {error!r}")
+    return Status("left out", _explain(error))
 
 
 def _forget_other_threads() -> None:

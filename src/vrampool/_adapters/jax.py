@@ -20,15 +20,24 @@ _ALLOCATOR, _PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PRE
 # JAX can't ask for memory back, so it has to find it free.
 _RELEASE_AFTER = 1.0
 _default_pools: dict[int, "DefaultPool"] = {}
+_is_noticing = False
 
 
-def hook() -> tuple[str, str]:
+def check() -> None:
     require_version("JAX", jax.__version__, (0, 10), (0, 12))
     # That is when it reads its settings.
     if xla_bridge._plugins_registered and not _is_on_default_pool():
         raise Error("JAX has started its backend already: call install() before its first use of a device")
 
+
+def is_hooked() -> bool:
+    return _is_noticing
+
+
+def hook() -> tuple[str, str]:
+    global _is_noticing
     xla_bridge._init_backend = _noticing(xla_bridge._init_backend)
+    _is_noticing = True
     if not xla_bridge._plugins_registered:
         for name, value in ((_ALLOCATOR, "cuda_async"), (_PREALLOCATE, "false")):
             os.environ[name] = os.environ.get(name) or value

@@ -18,13 +18,21 @@ if config.ENABLE_CUDASIM:
 _OWNER = _core.owner("numba")
 
 
-def hook() -> tuple[str, str]:
+def check() -> None:
     if any(device.primary_context for device in driver.driver.list_devices()):
         raise Error("Numba has initialised CUDA already: call install() before its first use of the GPU")
     is_default = driver._memory_manager in (None, driver.NumbaCUDAMemoryManager)
     if not is_default or config.CUDA_MEMORY_MANAGER != "default":
         raise Error("the program gave Numba another memory manager already")
 
+
+def is_hooked() -> bool:
+    contexts = filter(None, (device.primary_context for device in driver.driver.list_devices()))
+    managers = [type(context.memory_manager) for context in contexts] or [driver._memory_manager]
+    return any(manager and issubclass(manager, PoolManager) for manager in managers)
+
+
+def hook() -> tuple[str, str]:
     driver.set_memory_manager(PoolManager)
     driver.Device.reset = _reset_but_keep_context
     return "pooled", "its arrays come from the pool"

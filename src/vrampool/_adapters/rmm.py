@@ -1,5 +1,6 @@
 """RMM: a callback resource on every device, which C++ code such as libcudf's reaches too."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,35 @@ _MOST_DEVICES = 64
 _resources: list[Any] = []
 
 
-def hook() -> tuple[str, str]:
+def check() -> None:
     require_version("RMM", rmm.__version__, (26, 10), (26, 10))
-    devices = range(_devices_at_most())
-    for device in devices:
+    for device in range(_devices_at_most()):
         if (kind := type(rmm.mr.get_per_device_resource(device))) is not rmm.mr.CudaMemoryResource:
             raise Error(f"the program gave RMM another memory resource already: {kind.__name__}")
 
+
+def is_hooked() -> bool:
+    return any(_reaches_pool(rmm.mr.get_per_device_resource(device)) for device in range(_devices_at_most()))
+
+
+def _reaches_pool(resource: Any) -> bool:
+    """Through any adaptors that the program has put over it."""
+    while not any(resource is ours for ours in _resources):
+        if (resource := getattr(resource, "upstream_mr", None)) is None:
+            return False
+    return True
+
+
+def hook() -> tuple[str, str]:
     blocks = _Blocks()
     resource = rmm.mr.CallbackMemoryResource(blocks.allocate, blocks.free)
     _resources.append(resource)
-    for device in devices:
-        rmm.mr.set_per_device_resource(device, resource)
+    with contextlib.ExitStack() as undoing:  # every device or none
+        for device in range(_devices_at_most()):
+            before = rmm.mr.get_per_device_resource(device)
+            rmm.mr.set_per_device_resource(device, resource)
+            undoing.callback(rmm.mr.set_per_device_resource, device, before)
+        undoing.pop_all()
     return "pooled", "each device's memory resource is the pool"
 
 

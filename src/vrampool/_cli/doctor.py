@@ -1,6 +1,5 @@
 """`vrampool doctor`."""
 
-import contextlib
 import ctypes
 import os
 import platform
@@ -44,10 +43,12 @@ def doctor() -> None:
 
 
 def _libraries() -> Iterator[tuple[str, str]]:
+    refusals = {}
     for library in LIBRARIES:
-        # Only a library that is asked for by name is imported. Its status is read below.
-        with contextlib.suppress(vrampool.Error):
-            vrampool.install(library)
+        try:
+            vrampool.install(library)  # only a library that is asked for by name is imported
+        except vrampool.Error as error:
+            refusals[library] = vrampool.Status("left out", str(error).partition(": ")[2])
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -55,6 +56,8 @@ def _libraries() -> Iterator[tuple[str, str]]:
     except vrampool.Error:  # a bad setting, which the devices' rows report
         return
     for library, status in statuses.items():
+        if status.state == "on import":  # its import failed
+            status = refusals.get(library, status)
         version = getattr(sys.modules.get(LIBRARIES[library]), "__version__", "")
         yield f"{library} {version}".strip(), f"{status.state}: {status.reason}"
 

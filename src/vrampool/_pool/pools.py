@@ -9,6 +9,7 @@ from vrampool import _core
 from vrampool._base.arguments import Size, describe, to_bytes, to_device, to_kind
 from vrampool._base.errors import BadType, BadValue
 from vrampool._base.tables import Row, as_html, as_text
+from vrampool._pool import limits
 from vrampool._pool.buffer import Buffer
 from vrampool._pool.idle_release import IdleRelease
 from vrampool._pool.stats import FrozenBytes, Stats, count_outside
@@ -47,6 +48,8 @@ class Pool:
     @limit.setter
     def limit(self, limit: Size | None) -> None:
         self._native.set_limit(None if limit is None else to_bytes(limit, self._native.capacity, "a limit"))
+        if self._native.kind is _core.Kind.device:
+            limits.announce()
 
     @property
     def release_after(self) -> float | None:

@@ -1,6 +1,7 @@
 """PyTorch: loads the allocator subclass, which is compiled for the installed version."""
 
 import ctypes
+import functools
 import os
 
 import torch
@@ -11,8 +12,11 @@ from vrampool._adapters.torch import build, sharing
 from vrampool._base.errors import Error
 from vrampool._pool import stats
 
+_load = functools.cache(build.load)
+_is_swapped = False
 
-def hook() -> tuple[str, str]:
+
+def check() -> None:
     require_version("PyTorch", torch.__version__, (2, 11), (2, 14))
     if torch.version.cuda is None:
         raise Error(f"PyTorch {torch.__version__} is built without CUDA")
@@ -24,10 +28,19 @@ def hook() -> tuple[str, str]:
     for name in ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"):
         if os.environ.get(name, "").lower() in ("1", "t", "true", "y", "yes"):
             raise Error(f"{name} is on, and works only with PyTorch's own segments")
+    _load()
 
-    library = build.load()
+
+def is_hooked() -> bool:
+    return _is_swapped
+
+
+def hook() -> tuple[str, str]:
+    global _is_swapped
+    library = _load()
     library.vrampool_torch_private_bytes.restype = ctypes.c_size_t
     library.vrampool_torch_install(ctypes.c_void_p(_core.torch_hooks()))
+    _is_swapped = True
     stats.outside_counters["torch"] = library.vrampool_torch_private_bytes
     _core.add_provider(
         _core.Cost.workspace,
