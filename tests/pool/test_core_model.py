@@ -9,7 +9,7 @@ from support.building import TESTS, output_of
 
 CORE = TESTS.parent / "core"
 COMPILER = os.environ.get("CXX", "c++")
-POOL_FOLDERS = ["base", "driver/simulated", "space", "order", "supply", "observe", "pool"]
+POOL_FOLDERS = ["base", "driver", "driver/simulated", "space", "order", "supply", "observe", "pool"]
 SOURCES = [
     TESTS / "cpp/model/main.cpp",
     *(source for folder in POOL_FOLDERS for source in (CORE / folder).glob("*.cpp")),
