@@ -7,10 +7,11 @@ namespace {
 
 class Allocation {
  public:
-  Allocation(PoolName pool, size_t size, std::optional<Stream> stream, int owner)
+  Allocation(PoolName pool, size_t size, std::optional<Stream> stream, int owner, bool knows_its_uses)
       : pool_(pool),
         size_(size),
-        start_(pool->allocate({size, stream_of(stream), process.owners.checked(owner), wait_without_gil})) {}
+        start_(pool->allocate({size, stream_of(stream), process.owners.checked(owner), wait_without_gil,
+                               false, knows_its_uses})) {}
   Allocation(const Allocation&) = delete;
 
   ~Allocation() {
@@ -24,6 +25,9 @@ class Allocation {
       process.captures().track(handle, pool_.kind == Kind::pinned ? process.current_device() : pool_.device);
     kept_ = std::move(owner);
     kept_handle_ = handle;
+    // Host memory waits for its own stream too, which can so have its event at the free.
+    if (pool_.kind != Kind::device)
+      pool_->record_stream(start_, {handle, StreamRef::Life::outlasting}, Match::start);
   }
 
   Address start() const {
@@ -35,10 +39,10 @@ class Allocation {
 
   // While views or copies still use the block, it goes back only after the last of them.
   void free(std::optional<Stream> stream) {
-    if (start() && stream) process.record_stream(start_, stream_of(stream), Match::start);
+    if (start() && stream && users_ > 0) process.record_stream(start_, stream_of(stream), Match::start);
     bool has_guards = !process.is_forked() && pool_->setting().has_guards;
     if (has_guards) Guards::take_report();
-    if (users_ == 0 && !release()) unknown_pointer(start_);
+    if (users_ == 0 && !release(stream)) unknown_pointer(start_);
     freed_ = true;
     if (users_ == 0) forget_stream();
     if (std::string report = has_guards ? Guards::take_report() : ""; !report.empty())
@@ -80,12 +84,12 @@ class Allocation {
   }
 
  private:
-  bool release() {
+  bool release(std::optional<Stream> stream = std::nullopt) {
     if (has_finished_) return process.free(start_, StreamRef{0, StreamRef::Life::finished});
     // Only so that a capture on it is noticed. The block goes back to its own stream either way.
     if (kept_handle_ > kPerThreadStream && !process.is_forked())
       process.captures().notice(stream_of(kept_handle_), pool_.device);
-    return process.free(start_);
+    return process.free(start_, stream ? stream_of(stream) : kOwnStream);
   }
 
   void forget_stream() noexcept {
@@ -121,8 +125,8 @@ PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(Allocation::exp
 
 void bind_allocation(nb::module_& module) {
   nb::class_<Allocation>(module, "Allocation", nb::type_slots(slots))
-      .def(nb::init<PoolName, size_t, std::optional<Stream>, int>(), "pool"_a, "size"_a, "stream"_a.none(),
-           "owner"_a)
+      .def(nb::init<PoolName, size_t, std::optional<Stream>, int, bool>(), "pool"_a, "size"_a,
+           "stream"_a.none(), "owner"_a, "knows_its_uses"_a = false)
       .def_prop_ro("ptr", &Allocation::start, "The block's address.")
       .def_prop_ro("nbytes", &Allocation::size, "The size that was asked for.")
       .def_prop_ro("_is_freed", &Allocation::is_freed)

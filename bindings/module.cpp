@@ -51,6 +51,16 @@ void bind_process(nb::module_& module) {
     if (!process.free(start)) unknown_pointer(start);
   });
   module.def(
+      "free_on",
+      [](Address start, std::optional<Stream> stream) {
+        if (!process.free(start, stream_of(stream))) unknown_pointer(start);
+      },
+      "start"_a, "stream"_a.none());
+  module.def("set_free_batch", [](Owner owner, size_t count, double share) {
+    process.owners.free_batches[owner].count = count;
+    process.owners.free_batches[owner].share = share;
+  });
+  module.def(
       "record_stream",
       [](Address inside, std::optional<Stream> stream) {
         return process.record_stream(inside, stream_of(stream), Match::inside);

@@ -51,6 +51,16 @@ class Hooks final : public TorchHooks {
     return process.record_stream(address_of(address), ref_of(stream, life), match_for(may_be_inside));
   }
 
+  bool record_pinned(void* block, void* address, TorchStream stream) override {
+    Pool* pool = existing_pool(kPinnedPool);
+    if (!pool) return false;
+    if (pool->record_stream(address_of(block), ref_of(stream, StreamRef::Life::outlasting), Match::start))
+      return true;
+    // Another library's array, or a tensor over part of one. Pageable memory is spared the search.
+    return process.locate(address_of(address)).kind == Kind::pinned &&
+           pool->record_stream(address_of(address), ref_of(stream), Match::inside);
+  }
+
   TorchBlock block_at(void* address, bool may_be_inside) override {
     auto found = process.find(address_of(address), match_for(may_be_inside));
     return found ? for_torch(*found->pool, found->block) : TorchBlock{};
@@ -112,7 +122,8 @@ class Hooks final : public TorchHooks {
 
   void* allocate_from(Pool& pool, size_t size, TorchStream stream) {
     try {
-      return reinterpret_cast<void*>(pool.allocate({size, ref_of(stream), owner_, nullptr, true}));
+      return reinterpret_cast<void*>(
+          pool.allocate({size, ref_of(stream), owner_, nullptr, true, pool.setting().kind == Kind::pinned}));
     } catch (const Error& error) {
       if (error.status != VRAMPOOL_OUT_OF_MEMORY) throw;
       shortage_ = error.what();

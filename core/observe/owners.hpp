@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <mutex>
 #include <string>
@@ -37,6 +38,14 @@ class Owners {
     }
     return static_cast<Owner>(index);
   }
+
+  // Numba calls cuMemFree, which waits for the device, only once so many frees have gathered, or so much of
+  // the card. Where it would not have waited, the pool must not either.
+  struct FreeBatch {
+    std::atomic<size_t> count = 1;
+    std::atomic<double> share = 1;
+  };
+  std::array<FreeBatch, kMost> free_batches;
 
  private:
   static constexpr size_t kLongestName = 100;

@@ -21,7 +21,7 @@ Lane& Lanes::of_stream(StreamKey key) {
   if (auto known = lasting_.find(key); known != lasting_.end()) return *known->second;
   // By its id, so that a library that can't vouch for the stream shares the lane.
   StreamKey by_id = driver_.stream_id(key) | kKeyOfId;
-  captures_.track(key, device_);
+  captures_.track(key, device_ < 0 ? device_in_use(driver_) : device_);
   Lane& lane = of_stream(by_id);
   streams_[by_id].lasting = true;
   return *(lasting_[key] = &lane);
@@ -78,6 +78,12 @@ size_t Lanes::awaiting_fence(const Lane& taker) {
   size_t bytes = 0;
   for_each_unheld([&](const Lane& lane) { bytes += &lane == &taker ? 0 : lane.bytes; });
   return bytes;
+}
+
+bool Lanes::has_pending_range(size_t size) {
+  bool found = false;
+  for_each_unheld([&](Lane& lane) { found |= lane.bins(false).find(size) != nullptr; });
+  return found;
 }
 
 bool Lanes::has_unfenced(const Lane& taker, Epoch now) {

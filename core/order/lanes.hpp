@@ -12,6 +12,7 @@ namespace vrampool::core {
 
 class Lanes {
  public:
+  // The device is -1 for memory that belongs to none.
   Lanes(Driver& driver, Captures& captures, FreeSpace& space, int device)
       : driver_(driver), captures_(captures), space_(space), device_(device) {}
 
@@ -37,6 +38,7 @@ class Lanes {
 
   // Bytes that only a fence keeps from this taker.
   size_t awaiting_fence(const Lane& taker);
+  bool has_pending_range(size_t size);
   bool has_unfenced(const Lane& taker, Epoch now);
   size_t held_bytes() const;
   bool any_graph_is_alive() const;

@@ -30,9 +30,16 @@ using StreamKey = uint64_t;
 // A lasting stream's key is its handle, which costs no driver call. Any other's is never a handle.
 constexpr StreamKey kKeyOfId = StreamKey{1} << 63;
 constexpr StreamKey kKeyOfThread = StreamKey{1} << 62;
+// With an owner's number: the host, as that library orders it.
+constexpr StreamKey kKeyOfHost = kKeyOfId | kKeyOfThread;
 // In a default stream's key, the context lies above the thread's number, which is 0 for the legacy stream.
 constexpr int kContextShift = 36;
 
+constexpr bool is_key_of_host(StreamKey key) { return key >= kKeyOfHost; }
+// Its handle would mean another stream in the primary context, where the pool makes its calls.
+constexpr bool is_default_of_other_context(StreamKey key) {
+  return (key & kKeyOfHost) == kKeyOfThread && (key ^ kKeyOfThread) >> kContextShift != 0;
+}
 StreamKey key_of_per_thread_stream();
 
 // Not for a capturing stream. It also makes fences cover the stream's context, or with no stream the
@@ -49,13 +56,6 @@ inline StreamKey key_of(StreamRef stream, Driver& driver) {
   return context == 0 ? kLegacyStream : kKeyOfThread | context << kContextShift;
 }
 
-// For memory that no stream's order can vouch for, whose fences must still cover the stream's context.
-inline StreamKey no_key_for(StreamRef stream, Driver& driver) {
-  if (stream.life == StreamRef::Life::lasting) stream.life = StreamRef::Life::passing;
-  key_of(stream, driver);
-  return 0;
-}
-
 inline bool is_capturing(StreamRef stream, Driver& driver) {
   return stream.is_named() && stream.handle > kLegacyStream && driver.is_capturing(stream.handle);
 }
@@ -69,6 +69,9 @@ inline bool meets_capture(Stream stream, Driver& driver) {
 struct Sighting {
   StreamKey key = 0;  // 0 if the stream is none that this pool can order by
   bool is_capturing = false;
+  int device = -1;  // of a default stream
+
+  bool takes_events() const { return key && !is_capturing && !is_default_of_other_context(key); }
 };
 
 }  // namespace vrampool::core

@@ -27,7 +27,7 @@ bool Arena::is_own_stream(const Range* block, Sighting stream) {
   const Lane& own = *block->lane;
   if (stream.is_capturing || own.held) [[unlikely]]
     return stream.is_capturing && own.held && own.stream == stream.key;
-  return own.stream == (stream.key == current_key_ ? *current_lane_ : lanes_.of_stream(stream.key)).stream;
+  return own.stream == identity_of(stream.key) && (stream.device < 0 || stream.device == setting_.device);
 }
 
 Range* Arena::take_from_supply(size_t size, Lane& source, size_t in_use,
@@ -45,14 +45,11 @@ Range* Arena::take_from_other_class(size_t size, Lane& source) {
   return nullptr;
 }
 
-Lane& Arena::lane_for_unusual_free(const Range* block, bool ordered, StreamRef::Life life, CaptureList open) {
+Lane* Arena::lane_held_for(const Range* block, bool ordered, CaptureList open) {
   Lane& own = *block->lane;
-  if (setting_.is_device_memory() && !block->shared && (ordered || !own.stream))
+  if (setting_.is_device_memory() && block->users == Range::Users::own_stream && (ordered || !own.stream))
     std::erase_if(open, [&](const auto& capture) { return capture->device != setting_.device; });
-  if (!open.empty() || own.held) return lanes_.out_of_reach(std::move(open), own, ordered);
-  if (ordered) return own;
-  if (life == StreamRef::Life::finished) return space_.clean;
-  return life == StreamRef::Life::none || !own.stream ? lanes_.streamless : lanes_.parked;
+  return !open.empty() || own.held ? &lanes_.out_of_reach(std::move(open), own, ordered) : nullptr;
 }
 
 void Arena::put_back(Range* block, Lane& lane) {
@@ -82,6 +79,13 @@ Supply& Arena::supply() {
   supply_ = std::make_unique<PageSupply>(counted_, space_, setting_.device);
   for (int peer : peers_) supply_->open_to(peer);
   return *supply_;
+}
+
+size_t Arena::largest_hole(Lane& source) {
+  retire_recent();
+  size_t largest = 0;
+  for (const Hole& hole : space_.holes(source, kLargestSmall)) largest = std::max(largest, hole.size);
+  return largest;
 }
 
 void Arena::shrink(size_t target, size_t floor) {

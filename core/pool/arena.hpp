@@ -24,6 +24,10 @@ class Arena {
   bool is_current(const Range* block, StreamKey key) const {
     return key == current_key_ && block->lane == current_lane_;
   }
+  // The same for every way of naming one stream.
+  StreamKey identity_of(StreamKey key) {
+    return (key == current_key_ ? *current_lane_ : lanes_.of_stream(key)).stream;
+  }
   bool is_own_stream(const Range* block, Sighting stream);
 
   // The fast path's two ends. Such a block never leaves the block table.
@@ -55,8 +59,12 @@ class Arena {
   // Small and large blocks share a page only as the last resort.
   Range* take_from_other_class(size_t size, Lane& source);
 
-  // Where a block goes that was not freed in the order of its own stream alone, or that captures may touch.
-  Lane& lane_for_unusual_free(const Range* block, bool ordered, StreamRef::Life life, CaptureList open);
+  // Where a block goes that open captures, or the graphs that hold its lane, may touch. Null if there is
+  // none. `ordered`: only its own stream has used it.
+  Lane* lane_held_for(const Range* block, bool ordered, CaptureList open);
+  // For blocks that wait for a fence: those whose callers named no stream, and all others.
+  Lane& streamless() { return lanes_.streamless; }
+  Lane& parked() { return lanes_.parked; }
   void put_back(Range* block, Lane& lane);
 
   Lanes& lanes() {
@@ -66,6 +74,7 @@ class Arena {
   Lane& clean() { return space_.clean; }
   // Bytes that the current stream can have only after a fence.
   size_t unfenced() const { return unfenced_; }
+  void note_unfenced(size_t bytes) { unfenced_ += bytes; }
   bool is_crowded() const { return lanes_.is_crowded(); }
   // Every block freed so far belongs to the epoch that is about to be closed.
   void end_epoch() {
@@ -81,6 +90,7 @@ class Arena {
   bool has_supply() const { return supply_ != nullptr; }
   // Made on first use, since it needs a context. Needs a DeviceScope, as shrink() does.
   Supply& supply();
+  size_t largest_hole(Lane& source);
   void shrink(size_t target, size_t floor);
   void open_to(int device);
 
@@ -103,7 +113,8 @@ class Arena {
 
   FreeSpace space_;
   Placement placement_{space_, setting_.maps_pages};
-  Lanes lanes_{setting_.driver, setting_.captures, space_, setting_.device};
+  Lanes lanes_{setting_.driver, setting_.captures, space_,
+               setting_.kind == Kind::pinned ? -1 : setting_.device};
   CountedDriver counted_{setting_.driver};
   std::vector<int> peers_;
   std::unique_ptr<Supply> supply_;

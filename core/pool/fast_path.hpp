@@ -1,5 +1,5 @@
-// The common case, a block that stays on one stream. It is inlined into each library's hook, because passing
-// the arguments through memory would cost as much as the work. Only pool.hpp includes this.
+// The common case, a device block that stays on one stream. It is inlined into each library's hook, because
+// passing the arguments through memory would cost as much as the work. Only pool.hpp includes this.
 #pragma once
 
 namespace vrampool::core {
@@ -8,9 +8,7 @@ namespace vrampool::core {
   if (request.size - 1 >= usual_sizes_.load(std::memory_order_relaxed) ||
       is_capturing(request.stream, setting_.driver)) [[unlikely]]
     return allocate_unusual(request);
-  // The host touches the other kinds at once, so no stream's order can vouch for them.
-  StreamKey key = setting_.is_device_memory() ? key_of(request.stream, setting_.driver)
-                                              : no_key_for(request.stream, setting_.driver);
+  StreamKey key = key_of(request.stream, setting_.driver);
   Lock lock(lock_);
   if (observers_.any()) [[unlikely]] {  // one came while this thread waited for the lock
     lock.unlock();
@@ -25,7 +23,7 @@ namespace vrampool::core {
                      : place(lock, request, lane);
   block->state = Range::State::live;
   block->owner = request.owner;
-  block->shared = false;
+  block->users = Range::Users::own_stream;
   Block seen = as_seen(block);
   budget_.ledger.add(request.owner, seen.size);
   return seen.start;
@@ -41,7 +39,7 @@ namespace vrampool::core {
     std::lock_guard lock(lock_);
     Range* block = blocks_.find(start);
     if (!block || block->state != Range::State::live) return false;
-    if (!block->shared && block->lane->stream && !observers_.any() &&
+    if (block->users == Range::Users::own_stream && block->lane->stream && !observers_.any() &&
         (is_own || arena_.is_current(block, key) || arena_.is_own_stream(block, {key}))) [[likely]] {
       budget_.ledger.remove(block->owner, block->size);
       arena_.keep_recent(block);

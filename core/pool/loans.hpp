@@ -29,7 +29,7 @@ class Loans {
     if (!entries_.contains(block)) tagged_.emplace(tag, block);
     Entry& entry = entries_.try_emplace(block, Entry{tag}).first->second;
     ++entry.count;
-    block->shared = true;
+    block->users = std::max(block->users, Range::Users::known);
     return entry.tag;
   }
 
@@ -49,11 +49,14 @@ class Loans {
 
   // The block is freed, and will go to this lane when its last loan ends.
   void keep(Range* block, Lane& lane) {
+    redirect(block, lane);
+    block->state = Range::State::on_loan;
+    freed_bytes_ += block->size;
+  }
+  static void redirect(Range* block, Lane& lane) {
     --block->lane->blocks;
     ++lane.blocks;
     block->lane = &lane;
-    block->state = Range::State::on_loan;
-    freed_bytes_ += block->size;
   }
 
   // True if the block is to be put back now.

@@ -1,4 +1,4 @@
-// Allocating and freeing, where the fast path does not do.
+// Allocating where the fast path does not do, and looking at blocks.
 #include "pool/pool.hpp"
 
 namespace vrampool::core {
@@ -16,15 +16,22 @@ Address Pool::allocate_unusual(Request request) {
   if (request.size == 0) return 0;
   std::string line = guards_ || observers_.want_lines() ? setting_.find_line(request.may_take_gil) : "";
   bool capturing = is_capturing(request.stream, setting_.driver);
+  if (request.knows_its_uses) setting_.driver.notice_context();
   std::shared_ptr<Capture> capture;
-  StreamKey key = capturing                     ? sight_capturing(request.stream, &capture).key
-                  : setting_.is_device_memory() ? key_of(request.stream, setting_.driver)
-                                                : no_key_for(request.stream, setting_.driver);
+  bool is_on_host = !setting_.is_device_memory();
+  Sighting seen = capturing                ? sight_capturing(request.stream, &capture)
+                  : !is_on_host            ? Sighting{key_of(request.stream, setting_.driver)}
+                  : request.knows_its_uses ? Sighting{kKeyOfHost | request.owner}
+                                           : sight(request.stream);
 
   Lock lock(lock_);
   // As the fast path would place it, so that observing changes nothing.
-  Lane& lane = capture ? arena_.lane_for(capture, key) : arena_.lane_for(key);
-  PoolEvent event{setting_.kind, setting_.device, 0, request.size, request.owner, lane.stream, line};
+  Lane& lane = capture ? arena_.lane_for(capture, seen.key) : arena_.lane_for(seen.key);
+  // The host touches such a block at once, so not even its own stream's order can vouch for it.
+  bool awaits_own_stream = is_on_host && seen.key && !request.knows_its_uses;
+  if (awaits_own_stream) note_stream(request.stream, seen);
+  PoolEvent event{
+      setting_.kind, setting_.device, 0, request.size, request.owner, is_on_host ? 0 : lane.stream, line};
   try {
     if (request.size > kLargestRequest) report_shortage(request.size, request.owner);
     event.start = serve(lock, request, lane);
@@ -32,6 +39,7 @@ Address Pool::allocate_unusual(Request request) {
     observers_.tell(&Observer::failed, event);
     throw;
   }
+  if (awaits_own_stream) add_user(find_live(event.start, Match::start), request.stream, seen);
   observers_.tell(&Observer::allocated, event);
   lock.unlock();
 
@@ -56,6 +64,8 @@ Address Pool::allocate_unusual(Request request) {
   ++lane.blocks;  // which also keeps the lane from being swept meanwhile
   Range* block = nullptr;
   try {
+    if (reclaimer_.uses.bytes() > 0 && setting_.is_device_memory() && lane.stream && !lane.held) [[unlikely]]
+      note_stream(request.stream, {lane.stream, false, setting_.device});
     reclaimer_.fence_early_if_due();
     if (budget_.owner_may_take(request)) block = arena_.take_at_hand(size, arena_.source_for(lane));
     if (!block) [[unlikely]]
@@ -69,15 +79,19 @@ Address Pool::allocate_unusual(Request request) {
   return block;
 }
 
-inline Sighting Pool::sight(StreamRef stream) {
+Sighting Pool::sight(StreamRef stream) {
   Driver& driver = setting_.driver;
   if (is_capturing(stream, driver)) [[unlikely]]
     return sight_capturing(stream);
-  if (!setting_.is_device_memory()) return {no_key_for(stream, driver)};
-  // Each device has default streams of its own.
-  if (has_peers_ && stream.handle <= kPerThreadStream && driver.current_device() != setting_.device)
-    return {};
-  return {key_of(stream, driver)};
+  Sighting seen{key_of(stream, driver)};
+  if (!stream.is_named() || stream.handle > kPerThreadStream) return seen;
+  // Each device has default streams of its own, and few callers say which they mean.
+  seen.device = stream.device >= 0 ? stream.device : has_peers_ ? driver.current_device() : 0;
+  if (stream.device >= 0 || !has_peers_) return seen;
+  if (setting_.kind != Kind::pinned) return seen.device == setting_.device ? seen : Sighting{};
+  for (int device = 0; device < driver.device_count(); ++device)
+    if (device != seen.device && driver.has_context(device)) return {};
+  return seen;
 }
 
 // In a capture, only the handle tells streams apart. So one that may die, and pass its handle on, reuses
@@ -91,57 +105,6 @@ Sighting Pool::sight_capturing(StreamRef stream, std::shared_ptr<Capture>* found
   if (stream.handle == kPerThreadStream) return {key_of_per_thread_stream(), true};
   bool is_steady = stream.life == StreamRef::Life::lasting || stream.handle == capture->first_stream;
   return {is_steady ? stream.handle : 0, true};
-}
-
-bool Pool::free_carefully(Address start, StreamRef stream, bool has_looked_for_captures) {
-  Sighting seen = sight(stream);
-  if (guard_) [[unlikely]]
-    check_guards(start);
-  CaptureList open;
-  if (setting_.captures.may_be_open()) [[unlikely]]
-    open = setting_.captures.open();
-
-  Lock lock(lock_);
-  Range* block = find_live(start, Match::start);
-  if (!block) return false;
-  bool is_own = stream.life == StreamRef::Life::own;
-  bool ordered = !block->shared && block->lane->stream && (is_own || arena_.is_own_stream(block, seen));
-  if (!ordered && block->lane->stream && !is_own && !has_looked_for_captures) {
-    lock.unlock();  // the block's own stream, which this caller did not name, may be capturing
-    setting_.captures.notice_tracked();
-    return free_carefully(start, stream, true);
-  }
-  Lane* unusual = nullptr;
-  if (!ordered || !open.empty())
-    unusual = &arena_.lane_for_unusual_free(block, ordered, stream.life, std::move(open));
-
-  budget_.ledger.remove(block->owner, as_seen(block).size);
-  observers_.tell(&Observer::freed, event_for(block));
-  if (!unusual)
-    arena_.keep_recent(block);
-  else if (loans_.outlasts_free(block))
-    loans_.keep(block, *unusual);
-  else
-    arena_.put_back(block, *unusual);
-  return true;
-}
-
-void Pool::check_guards(Address start) {
-  Lock lock(lock_);
-  const Range* block = find_live(start, Match::start);
-  if (!block) return;
-  bool is_lent = loans_.has(block);
-  lock.unlock();
-  DeviceScope scope(setting_.driver, arena_.context_device());
-  guards_->check(start, !is_lent);
-}
-
-bool Pool::record_stream(Address address, StreamRef stream, Match match) {
-  Sighting seen = sight(stream);
-  Lock lock(lock_);
-  Range* block = find_live(address, match);
-  if (block) block->shared |= !arena_.is_own_stream(block, seen) || seen.key == 0;
-  return block;
 }
 
 std::optional<std::pair<Block, LoanTag>> Pool::begin_loan(Address inside, LoanTag tag) {
@@ -184,12 +147,17 @@ std::vector<Block> Pool::blocks_of(Owner owner) {
 }
 
 Range* Pool::find_live(Address address, Match match) {
+  Range* found = find(address, match);
+  return found && found->state == Range::State::live ? found : nullptr;
+}
+
+Range* Pool::find(Address address, Match match) {
   Range* found = blocks_.find(address - guard_);
   if (!found && match == Match::inside)
     blocks_.for_each([&](Range* block) {
       if (address - block->start < block->size) found = block;
     });
-  return found && found->state == Range::State::live ? found : nullptr;
+  return found;
 }
 
 void Pool::add_observer(Observer& observer) {
@@ -212,12 +180,14 @@ void Pool::remove_observer(Observer& observer) {
 }
 
 void Pool::note_observers() {
-  usual_sizes_.store(observers_.any() || guards_ ? 0 : kLargestRequest, std::memory_order_relaxed);
+  usual_sizes_.store(observers_.any() || guards_ || !setting_.is_device_memory() ? 0 : kLargestRequest,
+                     std::memory_order_relaxed);
 }
 
 PoolEvent Pool::event_for(const Range* block) const {
   Block seen = as_seen(block);
-  return {setting_.kind, setting_.device, seen.start, seen.size, block->owner, block->lane->stream};
+  return {setting_.kind, setting_.device, seen.start,
+          seen.size,     block->owner,    setting_.is_device_memory() ? block->lane->stream : 0};
 }
 
 }  // namespace vrampool::core

@@ -80,23 +80,33 @@ class Pool {
   // pool.cpp
   [[gnu::noinline]] Address allocate_unusual(Request request);
   Range* place(Lock& lock, Request request, Lane& lane);
-  bool free_carefully(Address start, StreamRef stream, bool has_looked_for_captures = false);
+  Range* find(Address address, Match match);
+  Range* find_live(Address address, Match match);
   Sighting sight(StreamRef stream);
   Sighting sight_capturing(StreamRef stream, std::shared_ptr<Capture>* found = nullptr);
-  Range* find_live(Address address, Match match);
-  void check_guards(Address start);
   void note_observers();
   PoolEvent event_for(const Range* block) const;
+
+  // freeing.cpp
+  bool free_carefully(Address start, StreamRef stream, bool has_looked_for_captures = false);
+  Lane* lane_for_unordered(Range* block, StreamRef stream, Sighting seen);
+  void add_user(Range* block, StreamRef stream, Sighting seen) noexcept;
+  void note_stream(StreamRef stream, Sighting seen) noexcept;
+  Use use_of(StreamRef stream, Sighting seen);
+  void check_guards(Address start);
 
   // remedies.cpp
   Range* find_room(Lock& lock, const Request& request, Lane& lane);
   Range* try_remedies(Lock& lock, const Request& request, Lane& source);
-  bool should_wait_rather_than_grow(size_t size);
+  Range* take_from_supply(const Request& request, Lane& source, bool may_grow);
+  Range* wait_rather_than_grow(Lock& lock, const Request& request, Lane& source);
+  void outgrow_slabs(size_t size, Lane& source);
+  Range* wait_rather_than_fail(Lock& lock, const Request& request, Lane& source);
   [[noreturn, gnu::cold]] void report_shortage(size_t size, std::optional<Owner> owner);
 
   // sizing.cpp
-  void shrink(Lock& lock, size_t target, size_t floor, bool wait);
-  size_t pending() { return arena_.lanes().pending() + loans_.freed_bytes(); }
+  void shrink(Lock& lock, size_t target, size_t floor, Trim how);
+  size_t pending() { return reclaimer_.pending() + loans_.freed_bytes(); }
   void recount();
 
   // Keeps the ledger true to the supply, however a call ends.
@@ -106,7 +116,7 @@ class Pool {
   };
 
   SpinLock lock_;
-  // Sizes from 1 to this take the fast path. It is 0 while there are observers or guards.
+  // Sizes from 1 to this take the fast path. It is 0 for host memory, and with observers or guards.
   std::atomic<size_t> usual_sizes_ = 0;
   const PoolSetting setting_;
   const size_t guard_;
@@ -115,7 +125,7 @@ class Pool {
   BlockTable blocks_;
   Fences fences_{setting_.driver, setting_.captures};
   Arena arena_{setting_, blocks_, fences_};
-  Reclaimer reclaimer_{setting_.driver, fences_, arena_};
+  Reclaimer reclaimer_{setting_, fences_, arena_};
   Budget budget_{setting_};
   Loans loans_;
   std::unique_ptr<Guards> guards_;

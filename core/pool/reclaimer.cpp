@@ -2,6 +2,40 @@
 
 namespace vrampool::core {
 
+namespace {
+
+void run_wait(SpinLock::Held* lock, WaitWrapper wrap_wait, const std::function<void()>& wait) {
+  if (!lock) return wait();
+  Unlocked unlocked(*lock);
+  wrap_wait ? wrap_wait(wait) : wait();
+}
+
+}  // namespace
+
+void Reclaimer::await_uses(Range* block) {
+  DeviceScope scope = arena_.enter();
+  if (uses.is_due()) collect();
+  uses.keep(block, fences_.now());
+  arena_.note_unfenced(block->size);
+}
+
+void Reclaimer::note_streamless_free(Owner owner, size_t size) noexcept try {
+  const Owners::FreeBatch& batch = setting_.owners.free_batches[owner];
+  auto& [count, bytes] = streamless_frees_[owner];
+  ++count;
+  bytes += size;
+  // A fence costs microseconds, and a few small blocks are not worth a wait.
+  if (bytes < kLargestSmall) return;
+  if (count < batch.count &&
+      static_cast<double>(bytes) <= batch.share * static_cast<double>(setting_.capacity))
+    return;
+  DeviceScope scope = arena_.enter();
+  if (std::shared_ptr<const Fence> recorded = fence()) last_streamless_ = std::move(recorded);
+  streamless_frees_[owner] = {};
+} catch (const std::exception&) {
+  // The pool then grows rather than waits. At exit the driver is gone.
+}
+
 void Reclaimer::fence_early() {
   bool crowded = arena_.is_crowded();
   if (!crowded &&
@@ -29,38 +63,81 @@ void Reclaimer::await_dying_graphs(SpinLock::Held& lock) {
 }
 
 void Reclaimer::settle(Lane& taker) {
+  return_to_own_lanes();
   Lanes& lanes = arena_.lanes();
   lanes.release_dead_graphs(fences_.now());
   bool untidy = arena_.has_supply() && arena_.supply().wants_tidying();
-  if (untidy || lanes.has_unfenced(taker, fences_.now())) fence();
+  if (untidy || lanes.has_unfenced(taker, fences_.now()) || uses.has_unfenced(fences_.now())) fence();
   collect();
   if (untidy) arena_.supply().tidy(fences_.finished(), fences_.now(), lanes.any_graph_is_alive());
 }
 
-bool Reclaimer::wait_on_stream(Stream stream, Lane& lane) {
-  if (arena_.lanes().awaiting_fence(lane) == 0) return false;
+bool Reclaimer::wait_a_moment() {
+  // An event takes this long at most to pass through an idle device.
+  constexpr std::chrono::microseconds kMoment(200);
   std::shared_ptr<const Fence> everything = fence();
   if (!everything) return false;
-  for (const OwnedEvent& event : everything->events) driver_.wait_on_stream(stream, event);
+  for (auto until = std::chrono::steady_clock::now() + kMoment;;) {
+    bool is_late = std::chrono::steady_clock::now() > until;
+    collect();
+    if (fences_.finished() >= everything->epoch) return true;
+    if (is_late) return false;
+  }
+}
+
+bool Reclaimer::has_streamless_wait() const {
+  return last_streamless_ && last_streamless_->epoch > fences_.finished();
+}
+
+bool Reclaimer::wait_for_streamless(SpinLock::Held& lock, WaitWrapper wrap_wait) {
+  if (!has_streamless_wait()) return false;
+  std::shared_ptr<const Fence> kept = last_streamless_;  // another thread may replace it meanwhile
+  wait_for(*kept, &lock, wrap_wait);
+  return true;
+}
+
+bool Reclaimer::wait_for_uses_on_stream(Stream stream, Lane& lane, size_t bytes) {
+  // A stream that waited for an event from outside its capture would invalidate that.
+  if (meets_capture(stream, setting_.driver)) return false;
+  auto await = [&](SharedEvents events) {
+    for (const auto& event : events) setting_.driver.wait_on_stream(stream, *event);
+  };
+  return uses.release_after(lane, bytes, await, [&](Range* block) { arena_.put_back(block, lane); });
+}
+
+bool Reclaimer::wait_for_uses_on_host(SpinLock::Held& lock, WaitWrapper wrap_wait, Lane& lane, size_t bytes) {
+  SharedEvents events;
+  if (!uses.release_after(lane, bytes, [&](SharedEvents needed) { events = std::move(needed); }, {}))
+    return false;
+  run_wait(&lock, wrap_wait, [&] {
+    for (const auto& event : events) setting_.driver.wait_on_host(*event);
+  });
+  return_to_own_lanes();
+  return true;
+}
+
+bool Reclaimer::wait_on_stream(Stream stream, Lane& lane) {
+  if (arena_.lanes().awaiting_fence(lane) + uses.bytes() == 0) return false;
+  std::shared_ptr<const Fence> everything = fence();
+  if (!everything) return false;
+  for (const OwnedEvent& event : everything->events) setting_.driver.wait_on_stream(stream, event);
   arena_.lanes().hand_over(lane, everything->epoch);
+  uses.release_up_to(everything->epoch, [&](Range* block) { arena_.put_back(block, lane); });
   return true;
 }
 
 bool Reclaimer::wait_on_host(SpinLock::Held* lock, WaitWrapper wrap_wait) {
   arena_.lanes().release_dead_graphs(fences_.now());
-  if (arena_.lanes().awaiting_fence(arena_.clean()) == 0) return false;
+  if (arena_.lanes().awaiting_fence(arena_.clean()) + uses.bytes() == 0) return false;
   std::shared_ptr<const Fence> everything = fence();
-  if (!everything) return false;
-  auto wait = [&] { everything->wait_on_host(driver_); };
-  if (lock) {
-    Unlocked unlocked(*lock);
-    wrap_wait ? wrap_wait(wait) : wait();
-  } else {
-    wait();
-  }
-  fences_.note_finished(everything->epoch);
+  if (everything) wait_for(*everything, lock, wrap_wait);
+  return everything != nullptr;
+}
+
+void Reclaimer::wait_for(const Fence& fence, SpinLock::Held* lock, WaitWrapper wrap_wait) {
+  run_wait(lock, wrap_wait, [&] { fence.wait_on_host(setting_.driver); });
+  fences_.note_finished(fence.epoch);
   collect();
-  return true;
 }
 
 std::shared_ptr<const Fence> Reclaimer::fence() {
@@ -72,9 +149,15 @@ std::shared_ptr<const Fence> Reclaimer::fence() {
 void Reclaimer::collect() {
   fences_.poll();
   if (collected_ < fences_.finished()) {
+    uses.release_up_to(fences_.finished(), [&](Range* block) { arena_.put_back(block, arena_.clean()); });
     arena_.lanes().collect(fences_.finished());
     collected_ = fences_.finished();
   }
+  return_to_own_lanes();
+}
+
+void Reclaimer::return_to_own_lanes() {
+  if (uses.bytes() > 0) uses.release_finished([&](Range* block) { arena_.put_back(block, *block->lane); });
 }
 
 }  // namespace vrampool::core

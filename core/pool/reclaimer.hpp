@@ -2,14 +2,27 @@
 #pragma once
 
 #include "base/spin_lock.hpp"
+#include "order/uses.hpp"
 #include "pool/arena.hpp"
 
 namespace vrampool::core {
 
-// Every call runs under the pool's lock. All but the first three need a DeviceScope.
+// Every call runs under the pool's lock.
 class Reclaimer {
  public:
-  Reclaimer(Driver& driver, Fences& fences, Arena& arena) : driver_(driver), fences_(fences), arena_(arena) {}
+  Reclaimer(const PoolSetting& setting, Fences& fences, Arena& arena)
+      : uses(setting.driver, setting.captures), setting_(setting), fences_(fences), arena_(arena) {}
+
+  Uses uses;
+
+  // Bytes that are free, but for unfinished work and graphs.
+  size_t pending() { return arena_.lanes().pending() + uses.bytes(); }
+
+  // The block is being freed, and goes back to its own lane once its recorded streams have finished.
+  void await_uses(Range* block);
+  // A block has gone to the streamless lane. cuMemFree would wait here for the work queued so far. The pool
+  // only marks that work, so that it can wait for it later, and for nothing that is queued meanwhile.
+  void note_streamless_free(Owner owner, size_t size) noexcept;
 
   // A fence finishes only after all work that is queued before it. So when much memory waits for one, it is
   // recorded before a request's kernels are queued, and not when the memory is needed.
@@ -21,13 +34,25 @@ class Reclaimer {
   void note_need() { fence_gap_ = 0; }
   void await_dying_graphs(SpinLock::Held& lock);
 
-  // Makes clean whatever has finished, without waiting. Fences unless only the taker's own memory is left.
+  // The rest need a DeviceScope.
+
+  // Frees up whatever has finished, without waiting. Fences unless only the taker's own memory is left.
   void settle(Lane& taker);
   void settle() { settle(arena_.clean()); }
-  // Makes the stream wait for all queued work, after which every freed block is safe for it. Both waits are
-  // false if there is nothing to wait for, or a capture is open.
+  // For all queued work, but only as long as an idle device needs to say so. True if it has finished.
+  bool wait_a_moment();
+
+  // Each wait is false if there is nothing to wait for, or a capture is open. One on the host lets go of the
+  // lock meanwhile, if given it.
+
+  // For what cuMemFree would have waited for already.
+  bool has_streamless_wait() const;
+  bool wait_for_streamless(SpinLock::Held& lock, WaitWrapper wrap_wait);
+  // For the streams that were recorded for the lane's own blocks, until about so many bytes are back.
+  bool wait_for_uses_on_stream(Stream stream, Lane& lane, size_t bytes);
+  bool wait_for_uses_on_host(SpinLock::Held& lock, WaitWrapper wrap_wait, Lane& lane, size_t bytes);
+  // For all queued work, after which every freed block is safe.
   bool wait_on_stream(Stream stream, Lane& lane);
-  // Lets go of the lock meanwhile, if given one.
   bool wait_on_host(SpinLock::Held* lock, WaitWrapper wrap_wait);
 
  private:
@@ -36,13 +61,21 @@ class Reclaimer {
 
   void fence_early();
   std::shared_ptr<const Fence> fence();
+  void wait_for(const Fence& fence, SpinLock::Held* lock, WaitWrapper wrap_wait);
   void collect();
+  void return_to_own_lanes();
 
-  Driver& driver_;
+  struct Gathered {
+    size_t count = 0, bytes = 0;
+  };
+
+  const PoolSetting& setting_;
   Fences& fences_;
   Arena& arena_;
   uint64_t last_early_fence_ = 0, fence_gap_ = 0;
   Epoch collected_ = 0;
+  std::shared_ptr<const Fence> last_streamless_;
+  std::array<Gathered, Owners::kMost> streamless_frees_;  // since the last such fence
 };
 
 }  // namespace vrampool::core

@@ -11,7 +11,7 @@ Range* Pool::find_room(Lock& lock, const Request& request, Lane& lane) {
   if (Range* block = try_remedies(lock, request, source)) return block;
   // What came back may be in pieces, or another thread may take it. The last round asks every provider.
   for (size_t wanted : {size, SIZE_MAX}) {
-    size_t freed = (Unlocked(lock), setting_.reclaim(setting_.device, wanted));
+    size_t freed = (Unlocked(lock), setting_.reclaim(setting_.device, wanted, Cost::garbage));
     reclaimer_.await_dying_graphs(lock);
     if (Range* block = try_remedies(lock, request, source)) return block;
     if (freed < wanted) break;
@@ -23,39 +23,94 @@ Range* Pool::try_remedies(Lock& lock, const Request& request, Lane& source) {
   size_t size = range_size(request);
   if (!budget_.owner_may_take(request)) return nullptr;
   DeviceScope scope = arena_.enter();
-  const std::function<size_t()> growing = [&] { return budget_.room(); }, not_growing;
-  // The lock is let go during waits, so the owner's limit is checked again each time.
-  auto attempt = [&](const std::function<size_t()>& room) -> Range* {
-    if (!budget_.owner_may_take(request)) return nullptr;
-    Recount recount{*this};
-    return arena_.take_from_supply(size, source, budget_.ledger.in_use, room);
-  };
   reclaimer_.note_need();
   reclaimer_.settle(source);
-  if (should_wait_rather_than_grow(size)) {
-    if (Range* block = attempt(not_growing)) return block;
-    reclaimer_.wait_on_host(&lock, request.wrap_wait);
+  if (Range* block = wait_rather_than_grow(lock, request, source)) return block;
+  if (!setting_.is_device_memory() && size > kLargestSmall) {
+    if (Range* block = take_from_supply(request, source, false)) return block;
+    outgrow_slabs(size, source);
   }
-  if (Range* block = attempt(growing)) return block;
+  if (Range* block = take_from_supply(request, source, true)) return block;
 
-  if (source.stream && !source.held && reclaimer_.wait_on_stream(request.stream.handle, source))
-    if (Range* block = attempt(growing)) return block;
+  // Caches beside the pool come before a wait for a stream that may never finish. No limit counts them.
+  if (setting_.is_device_memory() && size <= budget_.room() && reclaimer_.pending() > 0) {
+    (Unlocked(lock), setting_.reclaim(setting_.device, size, Cost::cache));
+    if (Range* block = take_from_supply(request, source, true)) return block;
+  }
+  if (Range* block = wait_rather_than_fail(lock, request, source)) return block;
+  return budget_.owner_may_take(request) ? arena_.take_from_other_class(size, source) : nullptr;
+}
+
+// The lock is let go during waits, so the owner's limit is checked again each time.
+Range* Pool::take_from_supply(const Request& request, Lane& source, bool may_grow) {
+  if (!budget_.owner_may_take(request)) return nullptr;
+  Recount recount{*this};
+  std::function<size_t()> room;
+  if (may_grow) room = [&] { return budget_.room(); };
+  return arena_.take_from_supply(range_size(request), source, budget_.ledger.in_use, room);
+}
+
+// Only for work that the program would have waited for without the pool, when it freed the memory.
+Range* Pool::wait_rather_than_grow(Lock& lock, const Request& request, Lane& source) {
+  // Pending host memory that is always tolerated before the host waits for it.
+  constexpr size_t kHostBacklog = 256 * kMiB;
+  size_t size = range_size(request);
+  size_t tolerated = setting_.is_device_memory() ? std::min(size, kPageSize) - 1
+                                                 : std::max(budget_.ledger.in_use, kHostBacklog);
+  bool for_streamless = arena_.streamless().bytes > tolerated && reclaimer_.has_streamless_wait();
+  bool for_own_uses = !setting_.is_device_memory() && !request.knows_its_uses && source.stream &&
+                      reclaimer_.uses.bytes_for(source) > tolerated;
+  if (!for_streamless && !for_own_uses) return nullptr;
+  if (Range* block = take_from_supply(request, source, false)) return block;
+  if (for_own_uses)
+    reclaimer_.wait_for_uses_on_host(lock, request.wrap_wait, source, size);
+  else
+    reclaimer_.wait_for_streamless(lock, request.wrap_wait);
+  return nullptr;
+}
+
+// Slabs can't be joined, so sizes that keep growing would leave a trail of them. They go back when the device
+// is idle, since freeing one waits for it. Otherwise new ones double, so that the trail stays short.
+void Pool::outgrow_slabs(size_t size, Lane& source) {
+  constexpr size_t kTolerated = 8 * kMiB;
+  size_t outgrown = arena_.largest_hole(source), wanted = budget_.ledger.in_use + size;
+  if (outgrown == 0 || budget_.ledger.reserved + size <= wanted + wanted / 4) return;
+  Recount recounting{*this};
+  size_t ahead = std::bit_ceil(size);
+  if (budget_.ledger.unused() > kTolerated && reclaimer_.wait_a_moment()) {
+    if (arena_.largest_hole(source) >= size) return;
+    arena_.shrink(0, budget_.floor);
+    recount();
+    ahead = outgrown + outgrown / 4;
+  }
+  // A request far above the holes is no sign of sizes that creep up.
+  if (outgrown >= size / 2 && ahead > size) arena_.supply().grow(ahead, budget_.room());
+}
+
+// The fewest streams first, and the host last.
+Range* Pool::wait_rather_than_fail(Lock& lock, const Request& request, Lane& source) {
+  size_t size = range_size(request);
+  Stream stream = request.stream.handle;
+  bool has_own_lane = source.stream && !source.held,
+       stream_can_wait =
+           has_own_lane && setting_.is_device_memory() && !is_default_of_other_context(source.stream);
+  // Twice as much each time, so that many small blocks cost few searches.
+  for (size_t bytes = size; has_own_lane && bytes <= 2 * budget_.ledger.reserved; bytes *= 2) {
+    if (!(stream_can_wait ? reclaimer_.wait_for_uses_on_stream(stream, source, bytes)
+                          : reclaimer_.wait_for_uses_on_host(lock, request.wrap_wait, source, bytes)))
+      break;
+    if (Range* block = take_from_supply(request, source, true)) return block;
+  }
+  if (stream_can_wait && reclaimer_.wait_on_stream(stream, source))
+    if (Range* block = take_from_supply(request, source, true)) return block;
 
   // Other threads may take and free the memory during a wait, so the last one keeps them out.
   constexpr int kWaits = 4;
   for (int waits = 1; waits <= kWaits; ++waits) {
     if (!reclaimer_.wait_on_host(waits < kWaits ? &lock : nullptr, request.wrap_wait)) break;
-    if (Range* block = attempt(growing)) return block;
+    if (Range* block = take_from_supply(request, source, true)) return block;
   }
-  return budget_.owner_may_take(request) ? arena_.take_from_other_class(size, source) : nullptr;
-}
-
-bool Pool::should_wait_rather_than_grow(size_t size) {
-  // Pending host memory that is always tolerated before the host waits for it.
-  constexpr size_t kHostBacklog = 256 * kMiB;
-  size_t waiting = arena_.lanes().streamless.bytes;
-  if (setting_.is_device_memory()) return waiting >= std::min(size, kPageSize);
-  return waiting > std::max(budget_.ledger.in_use, kHostBacklog);
+  return nullptr;
 }
 
 // With no owner, the request came from reserve().

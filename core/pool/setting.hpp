@@ -9,6 +9,13 @@
 
 namespace vrampool::core {
 
+// What it costs to get memory back from beside the pool, cheapest first.
+enum class Cost {
+  cache,      // memory that a library keeps beside the pool, or blocks that it is done with
+  garbage,    // what Python's collector would free
+  workspace,  // kept by a library from its first call. Only a leak check goes this far
+};
+
 struct PoolSetting {
   Driver& driver;
   Captures& captures;
@@ -19,7 +26,7 @@ struct PoolSetting {
   size_t capacity;          // of the device, or of the host
   size_t limit;
   // These two run outside the lock. The first asks the process for memory, and says how much came.
-  size_t (*reclaim)(int device, size_t bytes);
+  size_t (*reclaim)(int device, size_t bytes, Cost dearest);
   std::string (*find_line)(bool may_take_gil);  // of Python, on the calling thread
   bool has_guards;
 
@@ -35,6 +42,9 @@ struct Request {
   Owner owner;
   WaitWrapper wrap_wait = nullptr;
   bool may_take_gil = false;  // to find its line of Python
+  // For host memory. The caller records every stream that still uses the block at its free, as PyTorch does,
+  // or frees it only once they are done, as CuPy does. The stream then matters only if it is capturing.
+  bool knows_its_uses = false;
 };
 
 struct Block {

@@ -35,7 +35,7 @@ void Pool::set_limit(size_t bytes) {
     refuse_because("reserve() keeps " + format_size(budget_.floor) +
                    ". Call free_unused() first to undo that");
   size_t floor = std::min(budget_.floor, round_down(bytes, arena_.growth_step()));
-  if (ledger.reserved > bytes) shrink(lock, bytes, floor, true);
+  if (ledger.reserved > bytes) shrink(lock, bytes, floor, Trim::all);
   if (ledger.reserved > bytes)
     refuse_because(format_size(ledger.reserved) + " stays reserved after trimming, because live blocks" +
                    (floor ? ", graphs or reserve()" : " or graphs") + " hold parts of it. Free some first");
@@ -47,19 +47,28 @@ void Pool::trim(Trim how) {
   if (how != Trim::to_floor_no_wait) loans_.settle.load()();
   Lock lock(lock_);
   if (how == Trim::all) reclaimer_.await_dying_graphs(lock);
-  shrink(lock, 0, how == Trim::all ? 0 : budget_.floor, how != Trim::to_floor_no_wait);
+  shrink(lock, 0, how == Trim::all ? 0 : budget_.floor, how);
   if (how == Trim::all) budget_.floor = 0;
   lock.unlock();
   if (how != Trim::to_floor_no_wait) loans_.settle.load()();
 }
 
-void Pool::shrink(Lock& lock, size_t target, size_t floor, bool wait) {
+void Pool::shrink(Lock& lock, size_t target, size_t floor, Trim how) {
   if (!arena_.has_supply()) return;
   DeviceScope scope = arena_.enter();
   Recount recount{*this};
   // cuDNN's autotuner empties the cache again and again: don't stall it when there is nothing to gain.
   bool may_gain = budget_.ledger.reserved > std::max(budget_.ledger.in_use, floor);
-  if (may_gain && wait) reclaimer_.wait_on_host(&lock, nullptr);
+  // A library's own cache waits for the device only if it has a whole segment to give back.
+  auto has_only_scraps = [&] {
+    arena_.lanes().release_dead_graphs(fences_.now());
+    return reclaimer_.uses.bytes() == 0 && !arena_.lanes().has_pending_range(arena_.growth_step());
+  };
+  if (may_gain && how == Trim::to_floor && has_only_scraps()) {
+    if (reclaimer_.pending() > 0) reclaimer_.wait_a_moment();
+  } else if (may_gain && how != Trim::to_floor_no_wait) {
+    reclaimer_.wait_on_host(&lock, nullptr);
+  }
   if (may_gain) reclaimer_.settle();
   arena_.shrink(target, floor);
 }

@@ -5,16 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "pool/setting.hpp"
+
 namespace vrampool::core {
 
 class Process;
-
-// Cheapest first.
-enum class Cost {
-  cache,      // memory that a library keeps beside the pool, or blocks that it is done with
-  garbage,    // what Python's collector would free
-  workspace,  // kept by a library from its first call. Only a leak check goes this far
-};
 
 struct Demand {
   static constexpr int kEveryDevice = -1;

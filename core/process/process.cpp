@@ -199,8 +199,8 @@ void Process::limit_devices(const std::string& text) {
   }
 }
 
-size_t Process::reclaim(int device, size_t bytes) {
-  return process.pressure.reclaim({device, bytes, Cost::garbage, true});
+size_t Process::reclaim(int device, size_t bytes, Cost dearest) {
+  return process.pressure.reclaim({device, bytes, dearest, true});
 }
 
 void Process::add_observer(Observer& observer) {

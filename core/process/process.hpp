@@ -93,7 +93,7 @@ class Process {
   PoolSetting setting_for(Kind kind, int device);
   void connect_peers(Pool& pool);
   std::unique_ptr<Driver> open_driver();
-  static size_t reclaim(int device, size_t bytes);
+  static size_t reclaim(int device, size_t bytes, Cost dearest);
   static std::string find_line(bool may_take_gil);
   static void handle_forks();
 

@@ -30,9 +30,17 @@ struct Range {
   enum class State : uint8_t {
     free,
     live,
-    just_freed,  // still whole, and still in the block table
-    on_loan,     // freed here, but another process still uses it
-    carved       // a page of small blocks, or a part of a stitched block
+    just_freed,        // still whole, and still in the block table
+    awaiting_streams,  // freed, but streams that were recorded for it may still use it
+    on_loan,           // freed here, but another process still uses it
+    carved             // a page of small blocks, or a part of a stitched block
+  };
+
+  // Which streams may use a live block.
+  enum class Users : uint8_t {
+    own_stream,
+    known,  // and those that were recorded, or other processes
+    any
   };
 
   Address start = 0;
@@ -50,7 +58,7 @@ struct Range {
   uint8_t owner = 0;
   bool small = false;
   bool stitched = false;
-  bool shared = false;  // also used on streams other than its own
+  Users users = Users::own_stream;
 
   Address end() const { return start + size; }
 };

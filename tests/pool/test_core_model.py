@@ -18,11 +18,28 @@ SEEDS = 40
 
 # The file, the check, what takes its place, and how the model then complains.
 SAFETY_CHECKS = {
-    "a recorded stream delays reuse": ("pool.cpp", "block->shared |=", "(void)0,", "in no order"),
+    "a recorded stream delays reuse": (
+        "freeing.cpp",
+        "  add_user(block, stream, seen);\n  note",
+        "  note",
+        "in no order",
+    ),
+    "a recorded stream has to finish": (
+        "uses.cpp",
+        "driver_.has_finished(*markers.front().event)",
+        "true",
+        "in no order",
+    ),
+    "a stream waits for the streams that it skips": (
+        "reclaimer.cpp",
+        "setting_.driver.wait_on_stream(stream, *event)",
+        "(void)event",
+        "in no order",
+    ),
     "a fence has to finish": ("fences.cpp", "driver_.has_finished(event)", "event != 0", "in no order"),
     "a stream waits for what it takes over": (
         "reclaimer.cpp",
-        "driver_.wait_on_stream(stream, event)",
+        "setting_.driver.wait_on_stream(stream, event)",
         "(void)event",
         "in no order",
     ),
@@ -32,6 +49,12 @@ SAFETY_CHECKS = {
         "return !open_.empty() ||",
         "return false; return",
         "invalid",
+    ),
+    "a block returns to its own stream": (
+        "reclaimer.cpp",
+        "if (uses.bytes() > 0) uses",
+        "if (false) uses",
+        "without bound",
     ),
     "no page twice in a block": ("aliases.cpp", "if (at <= first) return", "return", "same bytes twice"),
 }
@@ -60,6 +83,10 @@ def test_random_programs_agree_with_the_model(objects, tmp_path):
     assert output_of(linked(objects, tmp_path), "sound", SEEDS).startswith("passed")
 
 
+def test_nothing_waits_for_an_endless_stream_or_grows_beside_it(objects, tmp_path):
+    assert output_of(linked(objects, tmp_path), "endless", 10).startswith("passed")
+
+
 @pytest.mark.parametrize("fault", ["driver_error", "driver_shortage", "host_shortage"])
 def test_any_call_may_fail_once_or_for_good(objects, tmp_path, fault):
     output = output_of(linked(objects, tmp_path), fault, 4)
@@ -73,6 +100,7 @@ def test_the_model_notices_a_missing_check(objects, tmp_path, check):
     assert text.count(original) == 1
     (tmp_path / name).write_text(text.replace(original, stand_in))
     model = linked(objects | {name: compiled(tmp_path / name, tmp_path)}, tmp_path)
-    result = subprocess.run([model, "sound", str(10 * SEEDS)], capture_output=True, text=True, timeout=200)
+    case = "endless" if complaint == "without bound" else "sound"
+    result = subprocess.run([model, case, str(10 * SEEDS)], capture_output=True, text=True, timeout=200)
     assert result.returncode == 1
     assert complaint in result.stdout

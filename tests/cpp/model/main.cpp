@@ -1,9 +1,11 @@
-// Runs random programs on every kind of memory: `model CASE SEEDS`. The case "sound" has no faults. Each
-// other one repeats a short program, with its Nth call failing for every N, once and for good.
+// Runs random programs on every kind of memory: `model CASE SEEDS`. The case "sound" has no faults, and
+// "endless" has a stream that never finishes. Each other one repeats a short program, with its Nth call
+// failing for every N, once and for good.
 #include <cstdio>
 #include <cstdlib>
 #include <map>
 
+#include "endless.hpp"
 #include "program.hpp"
 
 [[gnu::noinline]] void* operator new(size_t size) {
@@ -45,6 +47,18 @@ bool run(Variant variant, unsigned seed, int steps, Fault fault, const std::stri
   }
 }
 
+void run_beside_endless_stream(Variant variant, unsigned seed) {
+  int step = 0;
+  try {
+    BesideEndlessStream program(variant, seed);
+    for (; step < kLongSteps; ++step) program.step();
+    program.finish();
+  } catch (const std::exception& error) {
+    std::printf("%s, seed %u, step %d: %s\n", variant.name, seed, step, error.what());
+    std::exit(1);
+  }
+}
+
 uint64_t fail_each_call(Variant variant, unsigned seed, Fault::Source source) {
   for (uint64_t call = 0;; ++call)
     for (bool for_good : {false, true}) {
@@ -59,6 +73,7 @@ uint64_t fail_each_call(Variant variant, unsigned seed, Fault::Source source) {
 int main(int count, char** arguments) {
   using namespace model;
   const std::map<std::string, Fault::Source> cases = {{"sound", Fault::Source::none},
+                                                      {"endless", Fault::Source::none},
                                                       {"driver_error", Fault::Source::driver_error},
                                                       {"driver_shortage", Fault::Source::driver_shortage},
                                                       {"host_shortage", Fault::Source::host_shortage}};
@@ -67,7 +82,9 @@ int main(int count, char** arguments) {
   uint64_t failed_calls = 0;
   for (unsigned seed = 0; seed < std::stoul(arguments[2]); ++seed)
     for (Variant variant : kVariants) {
-      if (source == Fault::Source::none)
+      if (arguments[1] == std::string("endless"))
+        run_beside_endless_stream(variant, seed);
+      else if (source == Fault::Source::none)
         run(variant, seed, kLongSteps, {}, "no fault");
       else
         failed_calls += fail_each_call(variant, seed, source);

@@ -37,7 +37,7 @@ class Program {
         is_steady_(seed % 4 == 2),
         fault_(fault),
         pool_({device_, captures_, owners_, variant.kind, 0, variant.maps_pages, kCapacity,
-               seed % 2 ? 96 * kMiB : kCapacity, [](int, size_t) { return size_t{0}; },
+               seed % 2 ? 96 * kMiB : kCapacity, [](int, size_t, Cost) { return size_t{0}; },
                [](bool) { return std::string(); }, false}) {
     streams_ = {{kLegacyStream, Life::lasting}};
     for (Life life : {Life::lasting, Life::lasting, Life::passing, Life::passing, Life::passing})
@@ -146,7 +146,9 @@ class Program {
     StreamRef named = in_capture || below(6) ? streams_[stream] : StreamRef{};
     if (named.life == Life::lasting && below(4) == 0) named.life = Life::passing;
     Address start = 0;
-    if (!attempt([&] { start = pool_.allocate({size, named, 0}); })) {
+    // As PyTorch takes pinned memory. Its first use is recorded below.
+    bool knows_its_uses = pool_.setting().kind != Kind::device && below(3) == 0;
+    if (!attempt([&] { start = pool_.allocate({size, named, 0, nullptr, false, knows_its_uses}); })) {
       // Each live block can strand most of a page at either end.
       bool had_room = in_use() + size + 2 * kPageSize * (live_.size() + 1) <= pool_.limit();
       require(!had_room || met_fault() || open_ || !graphs_.empty() || !pool_.setting().maps_pages,
@@ -164,6 +166,7 @@ class Program {
       device_.touch(start, size, handle);
     } else {
       if (pool_.setting().kind != Kind::device) device_.touch(start, size, host_);
+      if (knows_its_uses) pool_.record_stream(start, streams_[stream], Match::start);
       block.value = static_cast<uint8_t>(1 + below(255));
       for (size_t offset : {size_t{0}, size - 1}) device_.fill(start + offset, 1, block.value, handle);
       use(block, handle);

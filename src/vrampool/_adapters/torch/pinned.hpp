@@ -26,9 +26,8 @@ class PinnedAllocator final : public at::HostAllocator {
     default_copy_data(to, from, size);
   }
 
-  // A pinned block is reused only after all work queued before its free, so there is nothing to record.
-  bool record_event(void*, void* context, c10::Stream) override {
-    return hooks_->block_at(context, false).start;
+  bool record_event(void* address, void* context, c10::Stream stream) override {
+    return hooks_->record_pinned(context, address, for_pool(c10::cuda::CUDAStream(stream)));
   }
 
   // The pool itself keeps what a graph has seen.

@@ -41,6 +41,8 @@ class TorchHooks {
   // Both are false if the block is not the pool's.
   virtual bool free(void* block) noexcept = 0;
   virtual bool record_stream(void* address, bool may_be_inside, TorchStream stream) = 0;
+  // For any address in a pinned block of the pool. `block` is its start, if PyTorch allocated it.
+  virtual bool record_pinned(void* block, void* address, TorchStream stream) = 0;
   virtual TorchBlock block_at(void* address, bool may_be_inside) = 0;
   virtual void for_each_block(void (*visit)(void* context, TorchBlock block), void* context) = 0;
 
