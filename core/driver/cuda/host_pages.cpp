@@ -1,11 +1,13 @@
 #include "driver/cuda/host_pages.hpp"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -17,6 +19,7 @@ namespace {
 
 constexpr size_t kHugePage = 2 * kMiB;
 constexpr size_t kSmallestPage = 4096;
+constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 // Of Linux 6.1, which older headers lack. It gives a file huge pages, which few systems do by default.
 constexpr int kCollapse = 25;
 
@@ -45,14 +48,22 @@ void populate(Address start, size_t size) {
   for (std::thread& helper : helpers) helper.join();
 }
 
-// 0 if the system refuses.
-Address map_aligned(int file, size_t size) {
+// 0 if the system refuses. With no file, the kernel makes one of its own.
+Address map_aligned(int file, size_t offset, size_t size) {
   Address start = reserve_aligned(size, kHugePage);
   if (!start) return 0;
-  if (mmap(as_pointer(start), size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) != MAP_FAILED)
+  int flags = MAP_SHARED | MAP_FIXED | (file < 0 ? MAP_ANONYMOUS : 0);
+  if (mmap(as_pointer(start), size, kReadWrite, flags, file, static_cast<off_t>(offset)) != MAP_FAILED)
     return start;
   munmap(as_pointer(start), size);
   return 0;
+}
+
+bool replace_with_copy(Address start, size_t size) {
+  void* copy = mmap(nullptr, size, kReadWrite, kEmptyMapping, -1, 0);
+  if (copy == MAP_FAILED) return false;
+  std::memcpy(copy, as_pointer(start), size);
+  return mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, as_pointer(start)) != MAP_FAILED;
 }
 
 bool can_spare(int descriptor) {
@@ -62,15 +73,40 @@ bool can_spare(int descriptor) {
 
 }  // namespace
 
+struct HostPages::File {
+  int descriptor = memfd_create("vrampool pinned", MFD_CLOEXEC);
+  size_t size = 0;
+  ~File() {
+    if (descriptor >= 0) close(descriptor);
+  }
+};
+
+// A file of its own is better where it can be had: a child keeps that, even once the parent has freed the
+// slab.
+auto HostPages::find_room(size_t size) -> Slab {
+  auto file = std::make_shared<File>();
+  if (file->descriptor < 0 || !can_spare(file->descriptor)) {
+    if (auto common = common_file_.lock())
+      file = common;
+    else if (file->descriptor >= 0)
+      common_file_ = file;
+    else
+      return {size, nullptr, 0};
+  }
+  if (ftruncate(file->descriptor, static_cast<off_t>(file->size + size)))
+    throw Error(VRAMPOOL_OUT_OF_MEMORY, "the host is out of memory");
+  return {size, file, std::exchange(file->size, file->size + size)};
+}
+
 Address HostPages::allocate(size_t size) {
-  int file = memfd_create("vrampool pinned", MFD_CLOEXEC);
-  Address start = file >= 0 && ftruncate(file, static_cast<off_t>(size)) == 0 ? map_aligned(file, size) : 0;
-  if (file >= 0 && (!start || !can_spare(file))) close(std::exchange(file, -1));
+  std::unique_lock lock(mutex_);
+  Slab slab = find_room(size);
+  Address start = map_aligned(slab.file ? slab.file->descriptor : -1, slab.offset, size);
   if (!start) throw Error(VRAMPOOL_OUT_OF_MEMORY, "the host is out of memory");
+  slabs_[start] = std::move(slab);
+  lock.unlock();
   madvise(as_pointer(start), size, MADV_HUGEPAGE);
   populate(start, size);
-  std::lock_guard lock(mutex_);
-  slabs_[start] = {size, file};
   return start;
 }
 
@@ -83,15 +119,21 @@ void HostPages::free(Address start) {
   std::lock_guard lock(mutex_);
   Slab slab = slabs_.extract(start).mapped();
   munmap(as_pointer(start), slab.size);
-  if (slab.file >= 0) close(slab.file);
+  if (slab.file.use_count() > 1)
+    fallocate(slab.file->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+              static_cast<off_t>(slab.offset), static_cast<off_t>(slab.size));
 }
 
 void HostPages::after_fork(bool in_child) {
-  for (auto [start, slab] : slabs_) {
-    if (!in_child || slab.file < 0) continue;
-    mmap(as_pointer(start), slab.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
-         slab.file, 0);
-    close(slab.file);
+  for (auto& [start, slab] : slabs_) {
+    if (!in_child) break;
+    std::shared_ptr<File> file = std::move(slab.file);
+    bool is_private =
+        file ? mmap(as_pointer(start), slab.size, kReadWrite, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+                    file->descriptor, static_cast<off_t>(slab.offset)) != MAP_FAILED
+             : replace_with_copy(start, slab.size);
+    // A fault in the child is better than a wrong byte in the parent.
+    if (!is_private) mprotect(as_pointer(start), slab.size, PROT_READ);
   }
   mutex_.unlock();
 }

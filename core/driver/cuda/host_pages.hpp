@@ -21,13 +21,18 @@ class HostPages {
   void after_fork(bool in_child);
 
  private:
+  struct File;
   struct Slab {
     size_t size;
-    int file;  // -1 if descriptors were too scarce to keep it
+    std::shared_ptr<File> file;  // null if not one descriptor could be had
+    size_t offset;
   };
+
+  Slab find_room(size_t size);
 
   std::mutex mutex_;
   std::map<Address, Slab> slabs_;
+  std::weak_ptr<File> common_file_;  // of the slabs that were made while descriptors were scarce
 };
 
 }  // namespace vrampool::core
