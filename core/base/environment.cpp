@@ -47,11 +47,16 @@ size_t cgroup_limit(const std::string& mount, std::string path, const char* file
 
 bool wants_simulated_device() { return is_second_choice("VRAMPOOL_BACKEND", "cuda", "simulated"); }
 bool wants_slabs() { return is_second_choice("VRAMPOOL_MAPPING", "pages", "slabs"); }
+bool insists_on_pages() { return variable("VRAMPOOL_MAPPING") == "pages"; }
 
 bool wants_guards() { return is_second_choice("VRAMPOOL_DEBUG", "0", "1"); }
 
 size_t device_limit(size_t device_memory) {
   return size_variable("VRAMPOOL_LIMIT", VRAMPOOL_NO_LIMIT, device_memory);
+}
+
+size_t pinned_limit(size_t host_memory) {
+  return size_variable("VRAMPOOL_PINNED_LIMIT", host_memory / 2, host_memory);
 }
 
 int simulated_devices() {
@@ -82,6 +87,14 @@ size_t host_memory() {
                        cgroup_limit("/sys/fs/cgroup/memory", line.substr(at + 8), "/memory.limit_in_bytes"));
   }
   return bytes;
+}
+
+size_t available_host_memory() {
+  std::ifstream figures("/proc/meminfo");
+  size_t kibibytes = 0;
+  for (std::string word; figures >> word;)
+    if (word == "MemAvailable:" && figures >> kibibytes) break;
+  return kibibytes * 1024;
 }
 
 }  // namespace vrampool::core::environment

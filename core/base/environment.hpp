@@ -12,10 +12,14 @@ bool wants_simulated_device();
 int simulated_devices();
 size_t simulated_memory();
 bool wants_slabs();
+bool insists_on_pages();
 bool wants_guards();
 size_t device_limit(size_t device_memory);
+size_t pinned_limit(size_t host_memory);
 
 // The machine's, or the cgroup's if that is less.
 size_t host_memory();
+// What the system could hand out now, if it dropped its page cache. 0 if it does not say.
+size_t available_host_memory();
 
 }  // namespace vrampool::core::environment

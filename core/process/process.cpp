@@ -112,7 +112,7 @@ PoolSetting Process::setting_for(Kind kind, int device) {
   Driver& driver = *driver_;
   size_t capacity = kind == Kind::pinned ? environment::host_memory() : driver.total_memory(device);
   size_t limit = kNoLimit;
-  if (kind == Kind::pinned) limit = capacity / 2;
+  if (kind == Kind::pinned) limit = environment::pinned_limit(capacity);
   if (kind == Kind::device)
     limit = device_limit_ ? parse_size(*device_limit_, capacity) : environment::device_limit(capacity);
   bool maps_pages =

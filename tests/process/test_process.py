@@ -32,7 +32,9 @@ def test_a_bad_variable_is_named(name, value):
     assert name in result.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("name", ["VRAMPOOL_LIMIT", "VRAMPOOL_MAPPING", "VRAMPOOL_DEBUG"])
+@pytest.mark.parametrize(
+    "name", ["VRAMPOOL_LIMIT", "VRAMPOOL_PINNED_LIMIT", "VRAMPOOL_MAPPING", "VRAMPOOL_DEBUG"]
+)
 def test_install_names_a_bad_variable_at_once(name):
     result = run_python("import vrampool; vrampool.install()", check=False, **{name: "abc"})
     assert name in result.stderr.splitlines()[-1]
@@ -44,6 +46,22 @@ def test_the_limit_variable_caps_each_device():
         run_python(code, VRAMPOOL_LIMIT="50%", VRAMPOOL_SIMULATED_MEMORY="2GiB").stdout.split()
         == [str(2**30)] * 2
     )
+
+
+def test_the_pinned_limit_variable_caps_the_pinned_pool_alone():
+    code = """
+        import pytest, vrampool
+        kept = vrampool.pool("pinned").allocate("8MiB"), vrampool.pool().allocate("16MiB")
+        with pytest.raises(vrampool.OutOfMemoryError, match="limit of 8.00 MiB"):
+            vrampool.pool("pinned").allocate(1)
+    """
+    run_python(code, VRAMPOOL_PINNED_LIMIT="8MiB")
+
+
+def test_the_pinned_limit_variable_takes_a_share_of_the_hosts_memory():
+    code = "import vrampool; print(vrampool.pool('pinned').limit)"
+    half, quarter = (int(run_python(code, VRAMPOOL_PINNED_LIMIT=value).stdout) for value in (None, "25%"))
+    assert quarter == half // 2
 
 
 def test_exit_is_silent_with_blocks_live_and_work_pending():
