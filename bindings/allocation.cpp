@@ -22,11 +22,11 @@ class Allocation {
   // While the object lives so does its stream, which the pool may then ask about captures at any time.
   void keep_stream(nb::object owner, Stream handle) {
     if (handle > kPerThreadStream)
-      process.captures().track(handle, pool_.kind == Kind::pinned ? process.current_device() : pool_.device);
+      tracked_ = process.captures().track(
+          handle, pool_.kind == Kind::pinned ? process.current_device() : pool_.device);
     kept_ = std::move(owner);
-    kept_handle_ = handle;
     // Host memory waits for its own stream too, which can so have its event at the free.
-    if (pool_.kind != Kind::device)
+    if (pool_.kind != Kind::device && tracked_.context == 0)
       pool_->record_stream(start_, {handle, StreamRef::Life::outlasting}, Match::start);
   }
 
@@ -87,14 +87,14 @@ class Allocation {
   bool release(std::optional<Stream> stream = std::nullopt) {
     if (has_finished_) return process.free(start_, StreamRef{0, StreamRef::Life::finished});
     // Only so that a capture on it is noticed. The block goes back to its own stream either way.
-    if (kept_handle_ > kPerThreadStream && !process.is_forked())
-      process.captures().notice(stream_of(kept_handle_), pool_.device);
+    if (tracked_.handle && !process.is_forked() && tracked_.is_alive(process.driver()))
+      process.captures().notice(stream_of(tracked_.handle), pool_.device);
     return process.free(start_, stream ? stream_of(stream) : kOwnStream);
   }
 
   void forget_stream() noexcept {
-    if (kept_handle_ > kPerThreadStream && !process.is_forked()) process.captures().untrack(kept_handle_);
-    kept_handle_ = 0;
+    if (tracked_.handle && !process.is_forked()) process.captures().untrack(tracked_);
+    tracked_ = {};
     park_at_exit([stream = kept_.release().ptr()] { Py_XDECREF(stream); });  // its finaliser may run
   }
 
@@ -112,7 +112,7 @@ class Allocation {
   int users_ = 0;
   bool freed_ = false, has_finished_ = false;
   nb::object kept_;
-  Stream kept_handle_ = 0;
+  KeptStream tracked_;
 };
 
 void release_bytes(PyObject* self, Py_buffer*) noexcept { nb::inst_ptr<Allocation>(self)->give_back(); }

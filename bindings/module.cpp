@@ -2,6 +2,7 @@
 #include "api/torch_hooks.hpp"
 #include "base/environment.hpp"
 #include "bindings.hpp"
+#include "driver/page_plans.hpp"
 
 namespace vrampool::python {
 namespace {
@@ -14,6 +15,23 @@ void translate(const std::exception_ptr& exception, void*) {
   }
 }
 
+// What the devices turn out to allow.
+void bind_machine(nb::module_& module) {
+  nb::class_<PageTraits>(module, "PageTraits")
+      .def_rw("descriptor", &PageTraits::descriptor)
+      .def_rw("rdma", &PageTraits::rdma)
+      .def_rw("fabric", &PageTraits::fabric);
+  nb::class_<PagePlan>(module, "PagePlan")
+      .def_ro("addresses", &PagePlan::addresses)
+      .def_ro("traits", &PagePlan::traits)
+      .def_ro("refusals", &PagePlan::refusals);
+  module.def(
+      "plan_pages",
+      [](int device) { return PagePlan(process.driver().plan_pages(process.resolve(device), kPageSize)); },
+      WithoutGil());
+  module.def("require_plain_copies", require_plain_copies);
+}
+
 void bind_process(nb::module_& module) {
   module.def("backend", [] { return process.driver().name(); }, WithoutGil());
   module.def("is_simulated", [] { return process.is_simulated(); });
@@ -22,6 +40,7 @@ void bind_process(nb::module_& module) {
     environment::wants_slabs();
     environment::wants_guards();
     environment::device_limit(0);
+    environment::pinned_limit(0);
   });
   module.def("use_simulated_device", [] { process.use_simulated_device(); });
   module.def("check_cuda_driver", check_cuda_driver);
@@ -91,6 +110,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // exit is silent with blocks still live
   nb::register_exception_translator(translate);
   bind_process(module);
+  bind_machine(module);
   bind_pool(module);
   bind_allocation(module);
   bind_streams(module);

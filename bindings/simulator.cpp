@@ -28,6 +28,21 @@ void bind_simulator(nb::module_& module) {
       .def_ro("hints", &Report::hints)
       .def_ro("mapped_bytes", &Report::mapped_bytes)
       .def_ro("address_bytes", &Report::address_bytes);
+  nb::class_<SimulatedMachine>(simulator, "Machine")
+      .def_rw("has_peer_access", &SimulatedMachine::has_peer_access)
+      .def_rw("has_pages", &SimulatedMachine::has_pages)
+      .def_rw("advertised", &SimulatedMachine::advertised)
+      .def_rw("fails_to_create", &SimulatedMachine::fails_to_create)
+      .def_rw("fails_to_open", &SimulatedMachine::fails_to_open)
+      .def_rw("opens_pages", &SimulatedMachine::opens_pages)
+      .def_rw("addresses", &SimulatedMachine::addresses)
+      .def_rw("page_cache", &SimulatedMachine::page_cache);
+  simulator.def("machine", control(&SimulatedDriver::machine))
+      .def("set_machine", control(&SimulatedDriver::set_machine))
+      .def("create_context", control(&SimulatedDriver::create_context))
+      .def("set_context", control(&SimulatedDriver::set_context))
+      .def("destroy_context", control(&SimulatedDriver::destroy_context))
+      .def("create_own_stream", control(&SimulatedDriver::create_own_stream));
   simulator.def("report", control(&SimulatedDriver::report))
       .def("set_current_device", control(&SimulatedDriver::set_current_device))
       .def("set_separate_device_addresses", control(&SimulatedDriver::set_separate_device_addresses))
@@ -36,6 +51,11 @@ void bind_simulator(nb::module_& module) {
       .def("hold", control(&SimulatedDriver::hold))
       .def("finish_all", control(&SimulatedDriver::finish_all))
       .def("fill", control(&SimulatedDriver::fill))
+      .def("plain_copy",
+           [](int on_device, Address to, Address from, size_t size) {
+             DeviceScope scope(device(), on_device);
+             device().copy(to, from, size, kLegacyStream);
+           })
       .def("fail_calls", control(&SimulatedDriver::fail_calls))
       .def("begin_capture", control(&SimulatedDriver::begin_capture))
       .def("end_capture", control(&SimulatedDriver::end_capture))

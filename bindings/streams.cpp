@@ -1,6 +1,7 @@
 // Streams, events, copies and captures, for the Python side to order its own work with.
 #include "bindings.hpp"
 #include "transfer/access_order.hpp"
+#include "transfer/copy.hpp"
 #include "transfer/mark.hpp"
 
 namespace vrampool::python {
@@ -49,7 +50,7 @@ void bind_streams(nb::module_& module) {
       "copy",
       [](int device, Address to, Address from, size_t size, Stream stream) {
         DeviceScope scope(process.driver(), device);
-        process.driver().copy(to, from, size, stream);
+        copy_anywhere(process.driver(), to, from, size, stream);
       },
       WithoutGil());
 
@@ -59,7 +60,7 @@ void bind_streams(nb::module_& module) {
       [](int device, Address to, Address from, size_t size, Stream stream) {
         Driver& driver = process.driver();
         DeviceScope scope(driver, device);
-        driver.copy(to, from, size, stream);
+        copy_anywhere(driver, to, from, size, stream);
         driver.synchronize(stream);
       },
       WithoutGil());

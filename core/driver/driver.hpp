@@ -1,6 +1,7 @@
 // The table of driver calls: the only seam between the pool and a device. A call that fails throws Error.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -29,6 +30,10 @@ struct DeviceMemory {
   size_t free, total;
   bool free_is_exact = true;  // not where the system finds more when it is asked for it
 
+  // An integrated device's driver counts the page cache as used, though the system drops it for whoever asks.
+  DeviceMemory with_page_cache(size_t available_on_host) const {
+    return {std::max(free, std::min(available_on_host, total)), total, false};
+  }
   // More than this is not worth asking for.
   size_t obtainable() const { return free_is_exact ? free : total; }
 };
@@ -99,6 +104,9 @@ class Driver {
   // primary context, or none. From then on fences cover that context, as they do one whose stream's id is
   // asked for. Within a DeviceScope, a default stream is still that of the caller's context.
   virtual uint32_t notice_context() = 0;
+  // For whoever keeps a stream's handle, which dies with its context. 0 if that is never destroyed.
+  virtual uint32_t context_of(Stream stream) = 0;
+  virtual bool context_is_alive(uint32_t context) = 0;
 
   // Any thread may ask these about a live stream. Asking a capturing one for its id invalidates the capture.
   virtual uint64_t stream_id(Stream stream) = 0;
@@ -145,6 +153,9 @@ class Driver {
   virtual Stream create_stream() = 0;
   virtual void destroy_stream(Stream stream) = 0;
   virtual void copy(Address to, Address from, size_t size, Stream stream) = 0;
+  // Where one can't reach the other, a plain copy fails on mapped pages.
+  virtual void copy_between_devices(Address to, int to_device, Address from, int from_device, size_t size,
+                                    Stream stream) = 0;
   virtual void fill(Address start, size_t size, uint8_t value, Stream stream) = 0;
   virtual void synchronize(Stream stream) = 0;
 
@@ -162,6 +173,8 @@ class Driver {
   virtual uint64_t capture_id(Stream stream) = 0;
   // True while a stream that synchronises with the legacy stream is capturing.
   virtual bool blocking_stream_is_capturing() = 0;
+  // The same for every context of every device, since each has a legacy stream of its own.
+  virtual bool any_blocking_stream_is_capturing() = 0;
   // Calls back, on any thread, once the graph being captured and all its executables are destroyed.
   virtual void when_graph_is_gone(Stream capturing, std::function<void()> callback) = 0;
 };

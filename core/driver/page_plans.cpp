@@ -1,8 +1,10 @@
 #include "driver/page_plans.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <vector>
 
+#include "base/environment.hpp"
 #include "base/sizes.hpp"
 
 namespace vrampool::core {
@@ -70,7 +72,42 @@ void try_page(Driver& driver, int device, size_t size, PageTraits traits, const 
   driver.open(start, size, {&device, 1});
 }
 
+// Of devices that lack a peer. The first claim stands.
+enum class Claim { none, pages, plain_copies };
+std::atomic<Claim> first_claim = Claim::none;
+
+bool claim(Claim wanted) {
+  Claim first = Claim::none;
+  return first_claim.compare_exchange_strong(first, wanted) || first == wanted;
+}
+
+bool lacks_a_peer(Driver& driver, int device) {
+  for (int other = 0; other < driver.device_count(); ++other)
+    if (other != device && !(driver.can_reach(device, other) && driver.can_reach(other, device))) return true;
+  return false;
+}
+
 }  // namespace
+
+void require_plain_copies() {
+  if (environment::insists_on_pages() || claim(Claim::plain_copies)) return;
+  refuse(
+      "its copies between GPUs with no peer access would fail on the pages that the pool has mapped already. "
+      "Put it on the pool before the first allocation, or set VRAMPOOL_MAPPING=pages if it copies nothing "
+      "between GPUs");
+}
+
+const PagePlan& PagePlans::of(Driver& driver, int device, const std::function<PagePlan()>& probe) {
+  std::lock_guard lock(mutex_);
+  if (auto known = plans_.find(device); known != plans_.end()) return known->second;
+  PagePlan plan = probe();
+  if (plan.addresses > 0 && lacks_a_peer(driver, device) && !claim(Claim::pages)) {
+    plan.addresses = 0;
+    plan.refusals.emplace_back(
+        "pages: CuPy, Numba, RMM and cuda.core can't copy them to a GPU with no peer access");
+  }
+  return plans_.emplace(device, std::move(plan)).first->second;
+}
 
 PagePlan probe_pages(Driver& driver, int device, size_t page_size, PageTraits advertised,
                      const PageMaker& make_page) {

@@ -15,15 +15,14 @@ using PageMaker = std::function<PageHandle(PageTraits)>;
 PagePlan probe_pages(Driver& driver, int device, size_t page_size, PageTraits advertised,
                      const PageMaker& make_page);
 
+// For a library that copies between devices with the plain call, which fails on mapped pages where one can't
+// reach the other. Such devices will use slabs. Throws if one has pages already. Does not start CUDA.
+void require_plain_copies();
+
 // Each device's first answer.
 class PagePlans {
  public:
-  template <class Probe>
-  const PagePlan& of(int device, Probe probe) {
-    std::lock_guard lock(mutex_);
-    auto known = plans_.find(device);
-    return (known != plans_.end() ? known : plans_.emplace(device, probe()).first)->second;
-  }
+  const PagePlan& of(Driver& driver, int device, const std::function<PagePlan()>& probe);
 
  private:
   std::mutex mutex_;

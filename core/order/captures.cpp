@@ -16,12 +16,14 @@ void Captures::withdraw(Stream stream) {
                 [&](const Announcement& announcement) { return announcement.stream.handle == stream; });
 }
 
-void Captures::track(Stream stream, int device) {
+KeptStream Captures::track(Stream stream, int device) {
+  KeptStream kept{stream, driver_.context_of(stream)};
   std::lock_guard lock(mutex_);
-  ++tracked_.try_emplace(stream, Tracked{device}).first->second.count;
+  ++tracked_.try_emplace(kept, Tracked{device}).first->second.count;
+  return kept;
 }
 
-void Captures::untrack(Stream stream) {
+void Captures::untrack(KeptStream stream) {
   std::lock_guard lock(mutex_);
   if (--tracked_[stream].count == 0) tracked_.erase(stream);
 }
@@ -33,7 +35,8 @@ std::shared_ptr<Capture> Captures::notice(StreamRef stream, int device) {
 
 void Captures::notice_tracked() {
   std::lock_guard lock(mutex_);
-  for (auto [stream, track] : tracked_) find_or_join({stream, StreamRef::Life::passing}, track.device);
+  for (auto [stream, track] : tracked_)
+    if (stream.is_alive(driver_)) find_or_join({stream.handle, StreamRef::Life::passing}, track.device);
 }
 
 CaptureList Captures::open() {
@@ -69,9 +72,11 @@ std::shared_ptr<Capture> Captures::find_or_join(StreamRef stream, int device) {
 
 bool Captures::any_is_open() {
   drop_ended();
-  auto is_capturing = [&](const auto& tracked) { return driver_.is_capturing(tracked.first); };
+  auto is_capturing = [&](const auto& tracked) {
+    return tracked.first.is_alive(driver_) && driver_.is_capturing(tracked.first.handle);
+  };
   return !open_.empty() || !announced_.empty() || std::ranges::any_of(tracked_, is_capturing) ||
-         driver_.blocking_stream_is_capturing();
+         driver_.any_blocking_stream_is_capturing();
 }
 
 void Captures::drop_ended() {

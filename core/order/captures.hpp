@@ -24,6 +24,14 @@ struct Capture {
 };
 using CaptureList = std::vector<std::shared_ptr<Capture>>;
 
+struct KeptStream {
+  Stream handle = 0;
+  uint32_t context = 0;
+  auto operator<=>(const KeptStream&) const = default;
+
+  bool is_alive(Driver& driver) const { return context == 0 || driver.context_is_alive(context); }
+};
+
 class Captures {
  public:
   explicit Captures(Driver& driver) : driver_(driver) {}
@@ -34,9 +42,10 @@ class Captures {
   // This thread is about to begin a capture on the stream, which stays alive until withdraw().
   void announce(StreamRef stream, int device);
   void withdraw(Stream stream);
-  // A stream to be asked before every fence. It stays alive until as many calls of untrack().
-  void track(Stream stream, int device);
-  void untrack(Stream stream);
+  // A stream to be asked before every fence. It stays alive until as many calls of untrack(), or until its
+  // context is destroyed.
+  KeptStream track(Stream stream, int device);
+  void untrack(KeptStream stream);
 
   // The capture that the stream is in, if any.
   std::shared_ptr<Capture> notice(StreamRef stream, int device);
@@ -82,7 +91,7 @@ class Captures {
   std::mutex mutex_;
   std::atomic<bool> alert_ = false, has_seen_any_ = false;
   std::vector<Announcement> announced_;
-  std::map<Stream, Tracked> tracked_;
+  std::map<KeptStream, Tracked> tracked_;
   CaptureList open_;
 };
 

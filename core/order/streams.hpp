@@ -36,7 +36,7 @@ constexpr StreamKey kKeyOfHost = kKeyOfId | kKeyOfThread;
 constexpr int kContextShift = 36;
 
 constexpr bool is_key_of_host(StreamKey key) { return key >= kKeyOfHost; }
-// Its handle would mean another stream in the primary context, where the pool makes its calls.
+// Its handle would mean another stream to a later caller.
 constexpr bool is_default_of_other_context(StreamKey key) {
   return (key & kKeyOfHost) == kKeyOfThread && (key ^ kKeyOfThread) >> kContextShift != 0;
 }

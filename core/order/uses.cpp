@@ -41,6 +41,8 @@ bool Uses::wants_mark(Use::Id id) const {
 
 void Uses::mark(const Use& use) noexcept try {
   if (!wants_mark(use.id)) return;
+  // A default stream's handle would mean that of the caller's context.
+  if (use.id.device >= 0 && driver_.notice_context() != 0) return;
   std::optional<DeviceScope> scope;
   if (use.id.device >= 0) scope.emplace(driver_, use.id.device);
   captures_.unless_open([&] {

@@ -128,6 +128,20 @@ def owner(name: str, /) -> int: ...
 def parse_size(text: str, whole: int | None) -> int: ...
 def format_size(size: int, /) -> str: ...
 
+# The machine
+class PageTraits:
+    descriptor: bool
+    rdma: bool
+    fabric: bool
+
+class PagePlan:
+    addresses: int  # 0 if the pool must use slabs
+    traits: PageTraits
+    refusals: list[str]
+
+def plan_pages(device: int, /) -> PagePlan: ...
+def require_plain_copies() -> None: ...  # raises if it is too late for slabs
+
 # Pools and blocks
 PAGE_SIZE: int
 

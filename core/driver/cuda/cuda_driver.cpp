@@ -1,16 +1,15 @@
-// The driver table of a real GPU. It works in each device's primary context, as every library does.
-#include <atomic>
+// The driver table of a real GPU.
+#include <unistd.h>
+
 #include <vector>
 
-#include "driver/cuda/cuda_library.hpp"
+#include "base/environment.hpp"
+#include "driver/cuda/events.hpp"
 #include "driver/cuda/host_pages.hpp"
 #include "driver/page_plans.hpp"
 
 namespace vrampool::core {
 namespace {
-
-CUstream as_stream(Stream stream) { return reinterpret_cast<CUstream>(stream); }
-CUevent as_event(Event event) { return reinterpret_cast<CUevent>(event); }
 
 CUmemLocation location_of(int device) {
   CUmemLocation location{};
@@ -23,23 +22,14 @@ class CudaDriver final : public Driver {
  public:
   const char* name() const override { return "cuda"; }
 
-  int device_count() override {
-    int count = 0;
-    check(cu_.DeviceGetCount(&count), "cuDeviceGetCount");
-    return count;
-  }
+  int device_count() override { return devices_; }
 
   int current_device() override {
     CUdevice device = 0;
     return cu_.CtxGetDevice(&device) == CUDA_SUCCESS ? device : 0;
   }
 
-  bool has_context(int device) override {
-    unsigned flags = 0;
-    int active = 0;
-    check(cu_.DevicePrimaryCtxGetState(device, &flags, &active), "cuDevicePrimaryCtxGetState");
-    return active;
-  }
+  bool has_context(int device) override { return contexts_.is_in_use(device); }
 
   size_t total_memory(int device) override {
     size_t total = 0;
@@ -57,13 +47,24 @@ class CudaDriver final : public Driver {
   }
 
   const PagePlan& plan_pages(int device, size_t page_size) override {
-    return plans_.of(device, [&] {
-      return probe_pages(*this, device, page_size, advertised_traits(device),
-                         [&](PageTraits traits) { return create_page(device, page_size, traits); });
+    return plans_.of(*this, device, [&] {
+      auto probe = [&] {
+        return probe_pages(*this, device, page_size, advertised_traits(device),
+                           [&](PageTraits traits) { return create_page(device, page_size, traits); });
+      };
+      // Pages need no context, so none is made for asking. But a refusal must not be for want of one.
+      PagePlan plan = probe();
+      if (plan.addresses > 0 || has_context(device)) return plan;
+      DeviceScope scope(*this, device);
+      return probe();
     });
   }
 
-  uint32_t notice_context() override { return 0; }
+  uint32_t notice_context() override { return contexts_.notice_caller(); }
+  uint32_t context_of(Stream stream) override { return contexts_.separate_number_of(as_stream(stream)); }
+  bool context_is_alive(uint32_t context) override {
+    return std::ranges::count(contexts_.separate(), context, &SeparateContext::number) > 0;
+  }
 
   bool can_reach(int device, int peer) override {
     int can = 0;
@@ -81,41 +82,29 @@ class CudaDriver final : public Driver {
   uint64_t stream_id(Stream stream) override {
     unsigned long long id = 0;
     ask([&] { return cu_.StreamGetId(as_stream(stream), &id); }, "cuStreamGetId");
+    if (stream > kPerThreadStream) contexts_.notice_stream(as_stream(stream), id);
     return id;
   }
 
   bool is_capturing(Stream stream) override {
     CUstreamCaptureStatus status{};
+    if (stream <= kPerThreadStream) [[unlikely]]
+      return default_stream_is_capturing(stream);
     ask([&] { return cu_.StreamIsCapturing(as_stream(stream), &status); }, "cuStreamIsCapturing");
     return status != CU_STREAM_CAPTURE_STATUS_NONE;
   }
 
-  int enter(int device) override {
-    CUcontext context = contexts_[device];
-    if (!context) {
-      check(cu_.DevicePrimaryCtxRetain(&context, device), "cuDevicePrimaryCtxRetain");
-      contexts_[device] = context;
-    }
-    // Programs count on their first allocation leaving a context current, as cudaMalloc does.
-    if (CUcontext current = nullptr; device == 0 && cu_.CtxGetCurrent(&current) == CUDA_SUCCESS && !current)
-      cu_.CtxSetCurrent(context);
-    check(cu_.CtxPushCurrent(context), "cuCtxPushCurrent");
-    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    cu_.ThreadExchangeStreamCaptureMode(&mode);
-    return mode;
-  }
-
-  void leave(int token) noexcept override {
-    auto mode = static_cast<CUstreamCaptureMode>(token);
-    cu_.ThreadExchangeStreamCaptureMode(&mode);
-    CUcontext context = nullptr;
-    cu_.CtxPopCurrent(&context);
-  }
+  int enter(int device) override { return contexts_.enter(device); }
+  void leave(int token) noexcept override { contexts_.leave(token); }
 
   DeviceMemory memory() override {
     DeviceMemory memory{};
     check(cu_.MemGetInfo(&memory.free, &memory.total), "cuMemGetInfo");
-    return memory;
+    // Windows, under WSL, makes room by moving memory to the host.
+    static const bool is_under_windows = access("/dev/dxg", F_OK) == 0;
+    memory.free_is_exact = !is_under_windows;
+    if (!attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED, current_device())) return memory;
+    return memory.with_page_cache(environment::available_host_memory());
   }
 
   Address reserve_addresses(size_t size, size_t alignment) override {
@@ -243,6 +232,7 @@ class CudaDriver final : public Driver {
   }
 
   void prefetch(Address start, size_t size, int location, Stream stream) override {
+    PushedContext pushed = contexts_.for_stream(stream);
     check(cu_.MemPrefetchAsync(start, size, location_of(location), 0, as_stream(stream)),
           "cuMemPrefetchAsync");
   }
@@ -280,70 +270,54 @@ class CudaDriver final : public Driver {
   }
 
   void copy(Address to, Address from, size_t size, Stream stream) override {
+    PushedContext pushed = contexts_.for_stream(stream);
     check(cu_.MemcpyAsync(to, from, size, as_stream(stream)), "cuMemcpyAsync");
   }
 
+  void copy_between_devices(Address to, int to_device, Address from, int from_device, size_t size,
+                            Stream stream) override {
+    CUcontext to_context = contexts_.primary(to_device), from_context = contexts_.primary(from_device);
+    PushedContext pushed = contexts_.for_stream(stream);
+    check(cu_.MemcpyPeerAsync(to, to_context, from, from_context, size, as_stream(stream)),
+          "cuMemcpyPeerAsync");
+  }
+
   void fill(Address start, size_t size, uint8_t value, Stream stream) override {
+    PushedContext pushed = contexts_.for_stream(stream);
     check(cu_.MemsetD8Async(start, value, size, as_stream(stream)), "cuMemsetD8Async");
   }
 
   void synchronize(Stream stream) override {
+    PushedContext pushed = contexts_.for_stream(stream);
     check(cu_.StreamSynchronize(as_stream(stream)), "cuStreamSynchronize");
   }
 
-  Event record_event(Stream stream) override {
-    Event event = create_event();
-    CUresult result = cu_.EventRecord(as_event(event), as_stream(stream));
-    if (result == CUDA_ERROR_INVALID_HANDLE) {  // the stream is of another context, such as a peer's
-      destroy_event(event);
-      event = create_event_beside(stream);
-      result = cu_.EventRecord(as_event(event), as_stream(stream));
-    }
-    if (result) {
-      destroy_event(event);
-      fail(result, "cuEventRecord");
-    }
-    return event;
-  }
-
-  void record_again(Event event, Stream stream) override {
-    check(cu_.EventRecord(as_event(event), as_stream(stream)), "cuEventRecord");
-  }
-
-  Event record_device_event() override {
-    CUcontext context = nullptr;
-    check(cu_.CtxGetCurrent(&context), "cuCtxGetCurrent");
-    Event event = create_event();
-    if (CUresult result = cu_.CtxRecordEvent(context, as_event(event))) {
-      destroy_event(event);
-      if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) return 0;
-      fail(result, "cuCtxRecordEvent");
-    }
-    return event;
-  }
-
-  bool has_finished(Event event) override {
-    CUresult result = cu_.EventQuery(as_event(event));
-    if (result == CUDA_ERROR_NOT_READY) return false;
-    check(result, "cuEventQuery");
-    return true;
-  }
-
-  void wait_on_host(Event event) override {
-    check(cu_.EventSynchronize(as_event(event)), "cuEventSynchronize");
-  }
-
-  void wait_on_stream(Stream stream, Event event) override {
-    check(cu_.StreamWaitEvent(as_stream(stream), as_event(event), 0), "cuStreamWaitEvent");
-  }
-
-  void destroy_event(Event event) noexcept override { cu_.EventDestroy(as_event(event)); }
+  Event record_event(Stream stream) override { return events_.record(stream); }
+  void record_again(Event event, Stream stream) override { events_.record_again(event, stream); }
+  Event record_device_event() override { return events_.record_device(current_device()); }
+  bool has_finished(Event event) override { return events_.has_finished(event); }
+  void wait_on_host(Event event) override { events_.wait_on_host(event); }
+  void wait_on_stream(Stream stream, Event event) override { events_.wait_on_stream(stream, event); }
+  void destroy_event(Event event) noexcept override { events_.destroy(event); }
 
   uint64_t capture_id(Stream stream) override { return capture_of(stream).id; }
 
   bool blocking_stream_is_capturing() override {
-    CUstreamCaptureStatus status{};
-    return cu_.StreamIsCapturing(CU_STREAM_LEGACY, &status) == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+    PushedContext pushed = contexts_.for_stream(kLegacyStream);
+    return cu_.blocking_stream_is_capturing();
+  }
+
+  bool any_blocking_stream_is_capturing() override {
+    if (cu_.blocking_stream_is_capturing() || (contexts_.of_caller() && blocking_stream_is_capturing()))
+      return true;
+    for (int device = 0; devices_ > 1 && device < devices_; ++device) {
+      if (!has_context(device)) continue;
+      PushedContext pushed(cu_, contexts_.primary(device));
+      if (cu_.blocking_stream_is_capturing()) return true;
+    }
+    return std::ranges::any_of(contexts_.separate(), [&](const SeparatePtr& context) {
+      return context->run([&] { return cu_.ask_legacy_stream(); }) == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+    });
   }
 
   void when_graph_is_gone(Stream capturing, std::function<void()> callback) override {
@@ -359,7 +333,7 @@ class CudaDriver final : public Driver {
     static_cast<void>(owned.release());
     if (CUresult result = cu_.GraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE)) {
       cu_.UserObjectRelease(object, 1);
-      fail(result, "cuGraphRetainUserObject");
+      cu_.fail(result, "cuGraphRetainUserObject");
     }
   }
 
@@ -369,14 +343,12 @@ class CudaDriver final : public Driver {
     CUgraph graph = nullptr;
   };
 
-  [[noreturn, gnu::cold]] void fail(CUresult result, const char* call) const {
-    throw Error(result == CUDA_ERROR_OUT_OF_MEMORY ? VRAMPOOL_OUT_OF_MEMORY : VRAMPOOL_DRIVER_ERROR,
-                std::string(call) + " failed with " + cu_.describe(result));
-  }
+  void check(CUresult result, const char* call) const { cu_.check(result, call); }
 
-  void check(CUresult result, const char* call) const {
-    if (result != CUDA_SUCCESS) [[unlikely]]
-      fail(result, call);
+  int count_devices() const {
+    int count = 0;
+    check(cu_.DeviceGetCount(&count), "cuDeviceGetCount");
+    return count;
   }
 
   // Pays for a context only on a thread that has none.
@@ -388,6 +360,14 @@ class CudaDriver final : public Driver {
       result = call();
     }
     check(result, name);
+  }
+
+  // Apart, so that the allocation of a block on any other stream does not pay for it.
+  [[gnu::noinline]] bool default_stream_is_capturing(Stream stream) {
+    CUstreamCaptureStatus status{};
+    PushedContext pushed = contexts_.for_stream(stream);
+    ask([&] { return cu_.StreamIsCapturing(as_stream(stream), &status); }, "cuStreamIsCapturing");
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
   }
 
   // Libraries hand kernels the host address of pinned memory, so ours is used only where that works.
@@ -443,26 +423,10 @@ class CudaDriver final : public Driver {
     return pool;
   }
 
-  Event create_event() {
-    CUevent event = nullptr;
-    check(cu_.EventCreate(&event, CU_EVENT_DISABLE_TIMING), "cuEventCreate");
-    return reinterpret_cast<Event>(event);
-  }
-
-  Event create_event_beside(Stream stream) {
-    CUcontext context = nullptr;
-    check(cu_.StreamGetCtx(as_stream(stream), &context), "cuStreamGetCtx");
-    check(cu_.CtxPushCurrent(context), "cuCtxPushCurrent");
-    CUevent event = nullptr;
-    CUresult result = cu_.EventCreate(&event, CU_EVENT_DISABLE_TIMING);
-    cu_.CtxPopCurrent(&context);
-    check(result, "cuEventCreate");
-    return reinterpret_cast<Event>(event);
-  }
-
   CaptureInfo capture_of(Stream stream) {
     CUstreamCaptureStatus status{};
     CaptureInfo info;
+    PushedContext pushed = contexts_.for_stream(stream);
     check(cu_.StreamGetCaptureInfo(as_stream(stream), &status, &info.id, &info.graph, nullptr, nullptr,
                                    nullptr),
           "cuStreamGetCaptureInfo");
@@ -472,7 +436,9 @@ class CudaDriver final : public Driver {
   CudaLibrary cu_;
   HostPages host_pages_;
   PagePlans plans_;
-  std::vector<std::atomic<CUcontext>> contexts_{static_cast<size_t>(device_count())};
+  const int devices_ = count_devices();
+  Contexts contexts_{cu_, devices_};
+  Events events_{cu_, contexts_};
 };
 
 }  // namespace

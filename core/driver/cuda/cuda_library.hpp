@@ -55,6 +55,25 @@ class CudaLibrary {
     return std::string(name) + " (" + meaning + ")";
   }
 
+  void check(CUresult result, const char* call) const {
+    if (result != CUDA_SUCCESS) [[unlikely]]
+      fail(result, call);
+  }
+
+  [[noreturn, gnu::cold]] void fail(CUresult result, const char* call) const {
+    throw Error(result == CUDA_ERROR_OUT_OF_MEMORY ? VRAMPOOL_OUT_OF_MEMORY : VRAMPOOL_DRIVER_ERROR,
+                std::string(call) + " failed with " + describe(result));
+  }
+
+  // In the current context.
+  CUresult ask_legacy_stream() const {
+    CUstreamCaptureStatus status{};
+    return StreamIsCapturing(CU_STREAM_LEGACY, &status);
+  }
+  bool blocking_stream_is_capturing() const {
+    return ask_legacy_stream() == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+  }
+
 #define VRAMPOOL_CUDA(name, version)     \
   const PFN_cu##name##_v##version name = \
       reinterpret_cast<PFN_cu##name##_v##version>(find("cu" #name, version))
@@ -71,6 +90,8 @@ class CudaLibrary {
   VRAMPOOL_CUDA(CtxGetCurrent, 4000);
   VRAMPOOL_CUDA(CtxSetCurrent, 4000);
   VRAMPOOL_CUDA(CtxGetDevice, 2000);
+  VRAMPOOL_CUDA(CtxGetId, 12000);
+  VRAMPOOL_CUDA(CtxGetApiVersion, 3020);
   VRAMPOOL_CUDA(CtxPushCurrent, 4000);
   VRAMPOOL_CUDA(CtxPopCurrent, 4000);
   VRAMPOOL_CUDA(CtxRecordEvent, 12050);
@@ -107,11 +128,13 @@ class CudaLibrary {
   VRAMPOOL_CUDA(MemPoolTrimTo, 11020);
   VRAMPOOL_CUDA(CtxSynchronize, 2000);
   VRAMPOOL_CUDA(MemcpyAsync, 4000);
+  VRAMPOOL_CUDA(MemcpyPeerAsync, 4000);
   VRAMPOOL_CUDA(MemsetD8Async, 3020);
   VRAMPOOL_CUDA(StreamCreate, 2000);
   VRAMPOOL_CUDA(StreamDestroy, 4000);
   VRAMPOOL_CUDA(StreamSynchronize, 2000);
   VRAMPOOL_CUDA(StreamGetCtx, 9020);
+  VRAMPOOL_CUDA(StreamGetGreenCtx, 12040);
   VRAMPOOL_CUDA(StreamGetId, 12000);
   VRAMPOOL_CUDA(StreamIsCapturing, 10000);
   VRAMPOOL_CUDA(StreamGetCaptureInfo, 12030);

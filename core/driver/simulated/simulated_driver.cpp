@@ -9,6 +9,12 @@ namespace {
 thread_local int current = 0;
 thread_local int open_scopes = 0;
 thread_local bool is_probing = false;
+thread_local SimulatedStreams::Context callers_context{0};
+
+// Whose default streams this thread means.
+SimulatedStreams::Context here() {
+  return callers_context.device == current ? callers_context : SimulatedStreams::Context{current};
+}
 
 }  // namespace
 
@@ -39,30 +45,55 @@ size_t SimulatedDriver::total_memory(int device) {
   return memory_.memory(device).total;
 }
 
+bool SimulatedDriver::can_map_pages(int, size_t) { return machine().has_pages; }
+bool SimulatedDriver::can_reach(int device, int peer) { return device != peer && machine().has_peer_access; }
+
+uint32_t SimulatedDriver::notice_context() {
+  if (callers_context.number == 0) return 0;
+  Lock lock(mutex_);
+  unseen_contexts_.erase(callers_context.number);
+  return callers_context.number;
+}
+
+uint32_t SimulatedDriver::context_of(Stream stream) {
+  Lock lock(mutex_);
+  return streams_.context_of(stream, here()).number;
+}
+
+bool SimulatedDriver::context_is_alive(uint32_t context) {
+  Lock lock(mutex_);
+  return !destroyed_contexts_.contains(context);
+}
+
 const PagePlan& SimulatedDriver::plan_pages(int device, size_t page_size) {
-  return plans_.of(device, [&] {
+  return plans_.of(*this, device, [&] {
     struct Probing {
       Probing() { is_probing = true; }
       ~Probing() { is_probing = false; }
     } probing;
-    return probe_pages(*this, device, page_size, {true, true, true},
-                       [&](PageTraits) { return create_page(device, page_size); });
+    return probe_pages(*this, device, page_size, machine().advertised, [&](PageTraits traits) {
+      Lock lock(mutex_);
+      return memory_.create_page(device, page_size, traits);
+    });
   });
 }
 
 uint64_t SimulatedDriver::stream_id(Stream stream) {
   Lock lock(mutex_);
-  return streams_.id(stream, current);
+  uint64_t id = streams_.id(stream, here());
+  unseen_contexts_.erase(streams_.context_of(stream, here()).number);
+  return id;
 }
 
 bool SimulatedDriver::is_capturing(Stream stream) {
   Lock lock(mutex_);
-  return streams_.is_capturing(stream, current);
+  return streams_.is_capturing(stream, here());
 }
 
 int SimulatedDriver::enter(int device) {
   Lock lock(mutex_);
   contexts_ |= uint64_t{1} << device;
+  unseen_contexts_.erase(callers_context.number);
   ++open_scopes;
   return std::exchange(current, device);
 }
@@ -74,11 +105,17 @@ void SimulatedDriver::leave(int token) noexcept {
 
 DeviceMemory SimulatedDriver::memory() {
   Lock lock(mutex_);
-  return memory_.memory(current);
+  DeviceMemory memory = memory_.memory(current);
+  if (memory_.machine.page_cache == 0) return memory;
+  DeviceMemory reported{memory.free - std::min(memory.free, memory_.machine.page_cache), memory.total};
+  // The system's own estimate leaves out a part of what it can drop.
+  return reported.with_page_cache(memory.free - (memory.free - reported.free) / 4);
 }
 
 Address SimulatedDriver::reserve_addresses(size_t size, size_t alignment) {
   Lock lock = fallible_call();
+  if (size_t most = memory_.machine.addresses; most != SIZE_MAX && memory_.address_bytes() + size > most)
+    throw Error(VRAMPOOL_OUT_OF_MEMORY, "the simulated device is out of addresses");
   return memory_.reserve_addresses(size, alignment);
 }
 
@@ -88,8 +125,9 @@ void SimulatedDriver::free_addresses(Address start, size_t size) {
 }
 
 PageHandle SimulatedDriver::create_page(int device, size_t size) {
+  PageTraits traits = plan_pages(device, size).traits;
   Lock lock = fallible_call();
-  return memory_.create_page(device, size);
+  return memory_.create_page(device, size, traits);
 }
 
 void SimulatedDriver::release_page(PageHandle page) {
@@ -130,7 +168,7 @@ Address SimulatedDriver::allocate_slab(Kind kind, size_t size) {
 
 void SimulatedDriver::free_slab(Kind, Address start, size_t size) {
   Lock lock = fallible_call();
-  if (Event event = streams_.record_device_event(current)) {
+  if (Event event = streams_.record_device_event(current, unseen_contexts_)) {
     streams_.wait_on_host(event);
     streams_.destroy_event(event);
   }
@@ -170,7 +208,7 @@ void SimulatedDriver::after_fork(bool in_child) {
 
 Stream SimulatedDriver::create_stream() {
   Lock lock = fallible_call();
-  return streams_.create(current);
+  return streams_.create({current});
 }
 
 void SimulatedDriver::destroy_stream(Stream stream) {
@@ -179,9 +217,9 @@ void SimulatedDriver::destroy_stream(Stream stream) {
 }
 
 void SimulatedDriver::queue(Stream stream, SimulatedStreams::Work work) {
-  int device = streams_.device_of(stream, current);
+  int device = streams_.context_of(stream, here()).device;
   for (auto& access : work.accesses) access.extents = memory_.locate(access.start, access.size, device);
-  streams_.queue(stream, current, std::move(work));
+  streams_.queue(stream, here(), std::move(work));
 }
 
 // Like the real driver, it is done with pageable memory when it returns.
@@ -199,13 +237,22 @@ void SimulatedDriver::copy(Address to, Address from, size_t size, Stream stream)
   if (!memory_.info(to).kind) wait_for(stream);
 }
 
+void SimulatedDriver::copy_between_devices(Address to, int to_device, Address from, int from_device,
+                                           size_t size, Stream stream) {
+  Lock lock = fallible_call();
+  streams_.queue(stream, here(),
+                 {[=] { std::memmove(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), size); },
+                  {{to, size, true, memory_.locate(to, size, to_device)},
+                   {from, size, false, memory_.locate(from, size, from_device)}}});
+}
+
 void SimulatedDriver::synchronize(Stream stream) {
   Lock lock(mutex_);
   wait_for(stream);
 }
 
 void SimulatedDriver::wait_for(Stream stream) {
-  Event event = streams_.record_event(stream, current);
+  Event event = streams_.record_event(stream, here());
   streams_.wait_on_host(event);
   streams_.destroy_event(event);
 }
@@ -221,17 +268,17 @@ void SimulatedDriver::fill(Address start, size_t size, uint8_t value, Stream str
 
 void SimulatedDriver::record_again(Event event, Stream stream) {
   Lock lock = fallible_call();
-  streams_.record_again(event, stream, current);
+  streams_.record_again(event, stream, here());
 }
 
 Event SimulatedDriver::record_event(Stream stream) {
   Lock lock = fallible_call();
-  return streams_.record_event(stream, current);
+  return streams_.record_event(stream, here());
 }
 
 Event SimulatedDriver::record_device_event() {
   Lock lock = fallible_call();
-  return streams_.record_device_event(current);
+  return streams_.record_device_event(current, unseen_contexts_);
 }
 
 bool SimulatedDriver::has_finished(Event event) {
@@ -246,7 +293,7 @@ void SimulatedDriver::wait_on_host(Event event) {
 
 void SimulatedDriver::wait_on_stream(Stream stream, Event event) {
   Lock lock = fallible_call();
-  streams_.wait_on_stream(stream, current, event);
+  streams_.wait_on_stream(stream, here(), event);
 }
 
 void SimulatedDriver::destroy_event(Event event) noexcept {
@@ -256,12 +303,22 @@ void SimulatedDriver::destroy_event(Event event) noexcept {
 
 uint64_t SimulatedDriver::capture_id(Stream stream) {
   Lock lock(mutex_);
-  return streams_.capture_id(stream, current);
+  return streams_.capture_id(stream, here());
+}
+
+bool SimulatedDriver::blocking_stream_is_capturing() {
+  Lock lock(mutex_);
+  return streams_.has_blocking_capture(here());
+}
+
+bool SimulatedDriver::any_blocking_stream_is_capturing() {
+  Lock lock(mutex_);
+  return streams_.has_blocking_capture(std::nullopt);
 }
 
 void SimulatedDriver::when_graph_is_gone(Stream capturing, std::function<void()> callback) {
   Lock lock = fallible_call();
-  streams_.when_graph_is_gone(capturing, current, std::move(callback));
+  streams_.when_graph_is_gone(capturing, here(), std::move(callback));
 }
 
 auto SimulatedDriver::report() -> Report {
@@ -278,11 +335,43 @@ auto SimulatedDriver::report() -> Report {
 void SimulatedDriver::set_current_device(int device) {
   if (device < 0 || device >= devices_) refuse("there is no simulated device " + std::to_string(device));
   current = device;
+  callers_context = {device};
+}
+
+SimulatedMachine SimulatedDriver::machine() {
+  Lock lock(mutex_);
+  return memory_.machine;
+}
+
+void SimulatedDriver::set_machine(SimulatedMachine machine) {
+  Lock lock(mutex_);
+  memory_.machine = machine;
+}
+
+uint32_t SimulatedDriver::create_context() {
+  Lock lock(mutex_);
+  unseen_contexts_.insert(last_context_ + 1);
+  return ++last_context_;
+}
+
+void SimulatedDriver::set_context(uint32_t number) { callers_context = {current, number}; }
+
+void SimulatedDriver::destroy_context(uint32_t number) {
+  Lock lock(mutex_);
+  streams_.destroy({current, number});
+  destroyed_contexts_.insert(number);
+  if (callers_context.number == number) callers_context = {current};
+}
+
+Stream SimulatedDriver::create_own_stream(bool is_blocking) {
+  Lock lock(mutex_);
+  contexts_ |= uint64_t{1} << current;
+  return streams_.create(here(), is_blocking);
 }
 
 void SimulatedDriver::hold(Stream stream, bool held) {
   Lock lock(mutex_);
-  streams_.hold(stream, current, held);
+  streams_.hold(stream, here(), held);
 }
 
 void SimulatedDriver::finish_all() {
@@ -309,12 +398,12 @@ void SimulatedDriver::touch(Address start, size_t size, Stream stream) {
 
 void SimulatedDriver::begin_capture(Stream stream) {
   Lock lock(mutex_);
-  streams_.begin_capture(stream, current);
+  streams_.begin_capture(stream, here());
 }
 
 uint64_t SimulatedDriver::end_capture(Stream stream) {
   Lock lock(mutex_);
-  return streams_.end_capture(stream, current);
+  return streams_.end_capture(stream, here());
 }
 
 void SimulatedDriver::launch_graph(uint64_t graph, Stream stream) {

@@ -19,10 +19,12 @@ class SimulatedDriver final : public Driver {
   int current_device() override;
   bool has_context(int device) override;
   size_t total_memory(int device) override;
-  bool can_map_pages(int, size_t) override { return true; }
+  bool can_map_pages(int device, size_t page_size) override;
   const PagePlan& plan_pages(int device, size_t page_size) override;
-  uint32_t notice_context() override { return 0; }
-  bool can_reach(int device, int peer) override { return device != peer; }
+  uint32_t notice_context() override;
+  uint32_t context_of(Stream stream) override;
+  bool context_is_alive(uint32_t context) override;
+  bool can_reach(int device, int peer) override;
   bool has_concurrent_managed_access(int) override { return concurrent_managed_access_; }
   void before_fork() override { mutex_.lock(); }
   void after_fork(bool in_child) override;
@@ -57,6 +59,8 @@ class SimulatedDriver final : public Driver {
   Stream create_stream() override;
   void destroy_stream(Stream stream) override;
   void copy(Address to, Address from, size_t size, Stream stream) override;
+  void copy_between_devices(Address to, int to_device, Address from, int from_device, size_t size,
+                            Stream stream) override;
   void fill(Address start, size_t size, uint8_t value, Stream stream) override;
   void synchronize(Stream stream) override;
   Event record_event(Stream stream) override;
@@ -67,7 +71,8 @@ class SimulatedDriver final : public Driver {
   void wait_on_stream(Stream stream, Event event) override;
   void destroy_event(Event event) noexcept override;
   uint64_t capture_id(Stream stream) override;
-  bool blocking_stream_is_capturing() override { return false; }
+  bool blocking_stream_is_capturing() override;
+  bool any_blocking_stream_is_capturing() override;
   void when_graph_is_gone(Stream capturing, std::function<void()> callback) override;
 
   // Controls for tests.
@@ -78,6 +83,15 @@ class SimulatedDriver final : public Driver {
   };
   Report report();
   void set_current_device(int device);
+  SimulatedMachine machine();
+  // Before the first block, since pools ask only once.
+  void set_machine(SimulatedMachine machine);
+  // Contexts of the current device, beside its primary one, which is number 0.
+  uint32_t create_context();
+  void set_context(uint32_t number);
+  void destroy_context(uint32_t number);
+  // As a program makes one: in its current context.
+  Stream create_own_stream(bool is_blocking);
   // Pinned slabs made from now on have another address for kernels, as on some real systems.
   void set_separate_device_addresses(bool separate) { separate_device_addresses_ = separate; }
   void set_concurrent_managed_access(bool present) { concurrent_managed_access_ = present; }
@@ -124,6 +138,9 @@ class SimulatedDriver final : public Driver {
   SimulatedStreams streams_;
   PagePlans plans_;
   uint64_t contexts_ = 0;  // a bit per device
+  uint32_t last_context_ = 0;
+  std::set<uint32_t> unseen_contexts_;  // which the device's events don't cover
+  std::set<uint32_t> destroyed_contexts_;
   uint64_t calls_until_failure_ = 0, failures_left_ = 0, hints_ = 0;
   std::atomic<uint64_t> failures_ = 0;
   std::atomic<bool> separate_device_addresses_ = false, concurrent_managed_access_ = true;

@@ -76,13 +76,14 @@ void SimulatedMemory::free_addresses(Address start, size_t size) {
   reservations_.erase(found);
 }
 
-PageHandle SimulatedMemory::create_page(int device, size_t size) {
+PageHandle SimulatedMemory::create_page(int device, size_t size, PageTraits traits) {
+  require(!machine.share_any(traits, machine.fails_to_create), "to create such a page");
   require(size > 0 && size % kGranule == 0, "a page that is no multiple of 2 MiB");
   if (device != kUncharged && size > memory(device).free)
     throw Error(VRAMPOOL_OUT_OF_MEMORY, "the simulated device is out of memory");
   PageHandle page = file_size_;
   require_of_system(ftruncate(file_, static_cast<off_t>(page + size)) == 0, "ftruncate");
-  pages_[page] = {size, device, 1, file_, page};
+  pages_[page] = {size, device, 1, file_, page, traits};
   file_size_ += size;
   if (device != kUncharged) used_[device] += size;
   return page;
@@ -123,6 +124,14 @@ void SimulatedMemory::map(Address start, size_t size, PageHandle page) {
 
 void SimulatedMemory::open(Address start, size_t size, std::span<const int> devices) {
   auto [first, last] = whole_mappings(start, size);
+  for (int device : devices)
+    for (auto mapping = first; mapping != last; ++mapping) {
+      const Page& page = pages_.at(mapping->second.page);
+      require(machine.opens_pages && !machine.share_any(page.traits, machine.fails_to_open),
+              "to open such a page");
+      require(machine.has_peer_access || page.device == device || page.device == kUncharged,
+              "to open a page to another device");
+    }
   require_of_system(mprotect(as_pointer(start), size, PROT_READ | PROT_WRITE) == 0, "mprotect");
   for (; first != last; ++first)
     for (int device : devices) first->second.open_to |= uint64_t{1} << device;
@@ -138,6 +147,8 @@ void SimulatedMemory::unmap(Address start, size_t size) {
 
 int SimulatedMemory::export_page(Address start) const {
   require(mappings_.contains(start), "to export what is not a page");
+  const Page& page = pages_.at(mappings_.at(start).page);
+  require(page.traits.descriptor || page.device == kUncharged, "to export a page that was not made for it");
   int descriptor = ::open(("/proc/self/fd/" + std::to_string(file_)).c_str(), O_RDWR | O_CLOEXEC);
   require_of_system(descriptor >= 0, "open");
   lseek(descriptor, static_cast<off_t>(mappings_.at(start).page), SEEK_SET);

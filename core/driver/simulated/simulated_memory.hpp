@@ -5,7 +5,7 @@
 #include <map>
 #include <vector>
 
-#include "driver/driver.hpp"
+#include "driver/simulated/simulated_machine.hpp"
 
 namespace vrampool::core {
 
@@ -24,13 +24,15 @@ class SimulatedMemory {
   SimulatedMemory(int devices, size_t bytes_each);
   ~SimulatedMemory();
 
+  SimulatedMachine machine;
+
   DeviceMemory memory(int device) const { return {total_ - used_[device], total_}; }
   size_t mapped_bytes() const;
   size_t address_bytes() const;
 
   Address reserve_addresses(size_t size, size_t alignment);
   void free_addresses(Address start, size_t size);
-  PageHandle create_page(int device, size_t size);
+  PageHandle create_page(int device, size_t size, PageTraits traits = {});
   void release_page(PageHandle page);
   void map(Address start, size_t size, PageHandle page);
   void open(Address start, size_t size, std::span<const int> devices);
@@ -58,6 +60,7 @@ class SimulatedMemory {
     int references;
     int file;  // another process's, if the page was imported
     size_t offset;
+    PageTraits traits;
   };
   struct Mapping {
     size_t size;

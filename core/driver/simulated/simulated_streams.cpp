@@ -23,50 +23,58 @@ bool conflict(const SimulatedStreams::Work& one, const SimulatedStreams::Work& o
 }  // namespace
 
 // Like the real driver, it hands out the handle that died last.
-Stream SimulatedStreams::create(int device) {
+Stream SimulatedStreams::create(Context context, bool is_blocking) {
   Stream stream = kFirstHandle + 16 * ++serial_;
   if (!dead_handles_.empty()) {
     stream = dead_handles_.back();
     dead_handles_.pop_back();
     dead_.erase(stream);
   }
-  find(stream, device);
+  find(stream, context)->is_blocking = is_blocking;
   return stream;
 }
 
 void SimulatedStreams::destroy(Stream stream) {
-  capturing_.erase(find(stream, 0));
+  capturing_.erase(find(stream, {0}));
   streams_.erase(stream);
   dead_handles_.push_back(stream);
   dead_.insert(stream);
 }
 
+void SimulatedStreams::destroy(Context context) {
+  for (const QueuePtr& queue : busy_)
+    if (queue->context == context) finish({{queue, queue->queued()}});
+  run_ready_work();
+  for (const auto& [stream, queue] : std::map(streams_))
+    if (queue->context == context) destroy(stream);
+}
+
 // A handle that was never seen is taken as a live stream, so that users' tests can make up their own.
-auto SimulatedStreams::find(Stream stream, int device) -> QueuePtr& {
+auto SimulatedStreams::find(Stream stream, Context context) -> QueuePtr& {
   if (dead_.contains(stream)) {
     violations.push_back("a call on the dead stream " + format_address(stream));
     throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated device refused " + violations.back());
   }
   auto thread = stream == kPerThreadStream ? std::this_thread::get_id() : std::thread::id();
-  QueuePtr& queue = stream > kPerThreadStream ? streams_[stream] : default_streams_[{device, thread}];
-  if (!queue) queue = std::make_shared<Queue>(Queue{.id = ++serial_, .device = device});
+  QueuePtr& queue = stream > kPerThreadStream ? streams_[stream] : default_streams_[{context, thread}];
+  if (!queue) queue = std::make_shared<Queue>(Queue{.id = ++serial_, .context = context});
   return queue;
 }
 
-uint64_t SimulatedStreams::id(Stream stream, int device) {
-  const QueuePtr& queue = find(stream, device);
+uint64_t SimulatedStreams::id(Stream stream, Context context) {
+  const QueuePtr& queue = find(stream, context);
   if (!queue->graph) return queue->id;
   graphs_.at(queue->graph).invalidated = true;
   throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated device refused the id of a capturing stream");
 }
 
-void SimulatedStreams::hold(Stream stream, int device, bool held) {
-  find(stream, device)->held = held;
+void SimulatedStreams::hold(Stream stream, Context context, bool held) {
+  find(stream, context)->held = held;
   run_ready_work();
 }
 
-void SimulatedStreams::queue(Stream stream, int device, Work work) {
-  const QueuePtr& queue = find(stream, device);
+void SimulatedStreams::queue(Stream stream, Context context, Work work) {
+  const QueuePtr& queue = find(stream, context);
   if (queue->graph) return graphs_.at(queue->graph).work.push_back(std::move(work));
   check_order(queue, work);
   push(queue, {std::move(work), {}});
@@ -108,25 +116,28 @@ void SimulatedStreams::forbid(Address start, size_t size) {
       }
 }
 
-Event SimulatedStreams::record_event(Stream stream, int device) {
+Event SimulatedStreams::record_event(Stream stream, Context context) {
   Event event = ++serial_;
-  record_again(event, stream, device);
+  record_again(event, stream, context);
   return event;
 }
 
-void SimulatedStreams::record_again(Event event, Stream stream, int device) {
-  const QueuePtr& queue = find(stream, device);
+void SimulatedStreams::record_again(Event event, Stream stream, Context context) {
+  const QueuePtr& queue = find(stream, context);
   events_[event] = {{{queue, queue->queued()}}, queue->graph};
 }
 
-Event SimulatedStreams::record_device_event(int device) {
+Event SimulatedStreams::record_device_event(int device, const std::set<uint32_t>& unseen) {
+  auto is_covered = [&](const QueuePtr& queue) {
+    return queue->context.device == device && !unseen.contains(queue->context.number);
+  };
   bool capturing = false;
   for (const QueuePtr& queue : capturing_)
-    if (queue->device == device) capturing = graphs_.at(queue->graph).invalidated = true;
+    if (is_covered(queue)) capturing = graphs_.at(queue->graph).invalidated = true;
   if (capturing) return 0;
   Recording& recording = events_[++serial_];
   for (const QueuePtr& queue : busy_)
-    if (queue->device == device) recording.marks[queue] = queue->queued();
+    if (is_covered(queue)) recording.marks[queue] = queue->queued();
   return serial_;
 }
 
@@ -137,8 +148,8 @@ void SimulatedStreams::wait_on_host(Event event) {
   run_ready_work();
 }
 
-void SimulatedStreams::wait_on_stream(Stream stream, int device, Event event) {
-  const QueuePtr& queue = find(stream, device);
+void SimulatedStreams::wait_on_stream(Stream stream, Context context, Event event) {
+  const QueuePtr& queue = find(stream, context);
   const Recording& recording = events_.at(event);
   if (recording.graph) {
     queue->graph = recording.graph;
@@ -180,15 +191,16 @@ void SimulatedStreams::run_ready_work() {
   std::erase_if(busy_, [](const QueuePtr& queue) { return queue->steps.empty(); });
 }
 
-void SimulatedStreams::begin_capture(Stream stream, int device) {
-  if (stream <= kPerThreadStream || is_capturing(stream, device)) refuse("this stream can't begin a capture");
-  const QueuePtr& queue = find(stream, device);
+void SimulatedStreams::begin_capture(Stream stream, Context context) {
+  if (stream <= kPerThreadStream || is_capturing(stream, context))
+    refuse("this stream can't begin a capture");
+  const QueuePtr& queue = find(stream, context);
   graphs_[queue->graph = ++serial_];
   capturing_.insert(queue);
 }
 
-uint64_t SimulatedStreams::end_capture(Stream stream, int device) {
-  uint64_t graph = find(stream, device)->graph;
+uint64_t SimulatedStreams::end_capture(Stream stream, Context context) {
+  uint64_t graph = find(stream, context)->graph;
   if (!graph) refuse("this stream is not capturing");
   for (const QueuePtr& queue : capturing_)
     if (queue->graph == graph) queue->graph = 0;
@@ -198,13 +210,19 @@ uint64_t SimulatedStreams::end_capture(Stream stream, int device) {
   throw Error(VRAMPOOL_DRIVER_ERROR, "the capture was invalidated");
 }
 
-uint64_t SimulatedStreams::capture_id(Stream stream, int device) {
-  uint64_t graph = find(stream, device)->graph;
+bool SimulatedStreams::has_blocking_capture(std::optional<Context> context) const {
+  return std::ranges::any_of(capturing_, [&](const QueuePtr& queue) {
+    return queue->is_blocking && (!context || queue->context == *context);
+  });
+}
+
+uint64_t SimulatedStreams::capture_id(Stream stream, Context context) {
+  uint64_t graph = find(stream, context)->graph;
   return graph && !graphs_.at(graph).invalidated ? graph : 0;
 }
 
-void SimulatedStreams::when_graph_is_gone(Stream capturing, int device, std::function<void()> callback) {
-  graphs_.at(find(capturing, device)->graph).callbacks.push_back(std::move(callback));
+void SimulatedStreams::when_graph_is_gone(Stream capturing, Context context, std::function<void()> callback) {
+  graphs_.at(find(capturing, context)->graph).callbacks.push_back(std::move(callback));
 }
 
 void SimulatedStreams::destroy_graph(uint64_t graph) {

@@ -15,6 +15,11 @@ namespace vrampool::core {
 
 class SimulatedStreams {
  public:
+  struct Context {
+    int device;
+    uint32_t number = 0;  // 0 for the primary one
+    auto operator<=>(const Context&) const = default;
+  };
   struct Access {
     Address start;
     size_t size;
@@ -30,30 +35,35 @@ class SimulatedStreams {
   std::vector<std::string> violations;
   uint64_t host_waits = 0, stream_waits = 0;
 
-  Stream create(int device);
+  Stream create(Context context, bool is_blocking = false);
   void destroy(Stream stream);
-  uint64_t id(Stream stream, int device);
-  int device_of(Stream stream, int device) { return find(stream, device)->device; }
-  void hold(Stream stream, int device, bool held);
-  void queue(Stream stream, int device, Work work);
+  uint64_t id(Stream stream, Context context);
+  Context context_of(Stream stream, Context context) { return find(stream, context)->context; }
+  // Finishes its work, and kills its streams.
+  void destroy(Context context);
+  void hold(Stream stream, Context context, bool held);
+  void queue(Stream stream, Context context, Work work);
 
   // Drops queued work that touches these addresses, as a violation: it would fault.
   void forbid(Address start, size_t size);
 
-  Event record_event(Stream stream, int device);
-  void record_again(Event event, Stream stream, int device);
-  Event record_device_event(int device);
+  Event record_event(Stream stream, Context context);
+  void record_again(Event event, Stream stream, Context context);
+  // Covers the device's contexts but for these.
+  Event record_device_event(int device, const std::set<uint32_t>& unseen);
   bool has_finished(Event event) const { return reached(events_.at(event).marks); }
   void wait_on_host(Event event);
-  void wait_on_stream(Stream stream, int device, Event event);
+  void wait_on_stream(Stream stream, Context context, Event event);
   void destroy_event(Event event) { events_.erase(event); }
   void finish_all();
 
-  void begin_capture(Stream stream, int device);
-  uint64_t end_capture(Stream stream, int device);
-  bool is_capturing(Stream stream, int device) { return find(stream, device)->graph != 0; }
-  uint64_t capture_id(Stream stream, int device);
-  void when_graph_is_gone(Stream capturing, int device, std::function<void()> callback);
+  void begin_capture(Stream stream, Context context);
+  uint64_t end_capture(Stream stream, Context context);
+  bool is_capturing(Stream stream, Context context) { return find(stream, context)->graph != 0; }
+  // In this context, or with none in any.
+  bool has_blocking_capture(std::optional<Context> context) const;
+  uint64_t capture_id(Stream stream, Context context);
+  void when_graph_is_gone(Stream capturing, Context context, std::function<void()> callback);
   const std::vector<Work>& graph_work(uint64_t graph) const { return graphs_.at(graph).work; }
   void destroy_graph(uint64_t graph);
 
@@ -67,7 +77,8 @@ class SimulatedStreams {
   };
   struct Queue {
     uint64_t id;
-    int device;
+    Context context;
+    bool is_blocking = false;
     bool held = false;
     uint64_t graph = 0;
     uint64_t finished = 0;
@@ -84,7 +95,7 @@ class SimulatedStreams {
     std::vector<std::function<void()>> callbacks;
   };
 
-  QueuePtr& find(Stream stream, int device);
+  QueuePtr& find(Stream stream, Context context);
   void push(const QueuePtr& queue, Step step);
   void check_order(const QueuePtr& queue, const Work& work);
   static void add_predecessors(Marks& marks, const QueuePtr& queue, uint64_t steps);
@@ -94,7 +105,7 @@ class SimulatedStreams {
 
   uint64_t serial_ = 0;
   std::map<Stream, QueuePtr> streams_;
-  std::map<std::pair<int, std::thread::id>, QueuePtr> default_streams_;
+  std::map<std::pair<Context, std::thread::id>, QueuePtr> default_streams_;
   std::vector<Stream> dead_handles_;  // in order of death
   std::set<Stream> dead_;
   std::set<QueuePtr> busy_, capturing_;

@@ -91,6 +91,8 @@ def _objection(library: str) -> Status | None:
         try:
             if check := getattr(adapter, "check", None):
                 check()
+            if library not in ("torch", "jax"):
+                _core.require_plain_copies()
         except Exception as error:
             return Status("left out", _explain(error))
     return None

@@ -1,0 +1,133 @@
+// The contexts of the process. The pool works in each device's primary one, but its memory serves any other
+// that the program makes, as PyCUDA and OpenMM do.
+#pragma once
+
+#include <atomic>
+#include <future>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "driver/cuda/cuda_library.hpp"
+#include "driver/driver.hpp"
+
+namespace vrampool::core {
+
+class PushedContext {
+ public:
+  // Does nothing for null.
+  PushedContext(const CudaLibrary& cu, CUcontext context)
+      : result(context ? cu.CtxPushCurrent(context) : CUDA_SUCCESS), cu_(cu), pushed_(context && !result) {}
+  PushedContext(const PushedContext&) = delete;
+  ~PushedContext() {
+    if (CUcontext context = nullptr; pushed_) cu_.CtxPopCurrent(&context);
+  }
+
+  const CUresult result;
+
+ private:
+  const CudaLibrary& cu_;
+  const bool pushed_;
+};
+
+// One that the primary context's events don't cover, as they do green ones. The program may destroy it, and
+// our events in it, without a word. A handle that is current to some thread then reports that, where any
+// other would dangle: so a thread of ours keeps it current.
+class SeparateContext {
+ public:
+  SeparateContext(const CudaLibrary& cu, CUcontext context, uint64_t id, uint32_t as_number, int on_device);
+  ~SeparateContext() { let_go_.set_value(); }
+
+  static bool means_gone(CUresult result) {
+    return result == CUDA_ERROR_CONTEXT_IS_DESTROYED || result == CUDA_ERROR_INVALID_CONTEXT ||
+           result == CUDA_ERROR_DEINITIALIZED;
+  }
+
+  // Runs the call with this context current, unless it is gone.
+  template <class Call>
+  CUresult run(Call call) const {
+    if (!is_alive()) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
+    PushedContext pushed(cu_, handle);
+    CUresult result = pushed.result ? pushed.result : call();
+    return result == CUDA_SUCCESS || is_alive() ? result : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+  }
+  bool is_alive() const;
+
+  const CUcontext handle;
+  const uint32_t number;
+  const int device;
+
+ private:
+  const CudaLibrary& cu_;
+  const uint64_t id_;
+  std::promise<void> let_go_;
+};
+using SeparatePtr = std::shared_ptr<const SeparateContext>;
+
+class Contexts {
+ public:
+  Contexts(const CudaLibrary& cu, int devices) : cu_(cu), primaries_(static_cast<size_t>(devices)) {}
+
+  // Creates it if need be.
+  CUcontext primary(int device);
+  bool is_in_use(int device);
+
+  // As Driver's.
+  int enter(int device);
+  void leave(int token) noexcept;
+  uint32_t notice_caller() {
+    CUcontext current = nullptr;
+    cu_.CtxGetCurrent(&current);
+    if (current == only_context_.load(std::memory_order_relaxed)) [[likely]]
+      return 0;
+    return notice_caller(current);
+  }
+  void notice_stream(CUstream stream, uint64_t id) {
+    if (seen_streams_[id % kSeenStreams].load(std::memory_order_acquire) != id) [[unlikely]]
+      notice_new_stream(stream, id);
+  }
+
+  // What an open DeviceScope has covered up, if that is another context on its device. Else null.
+  CUcontext of_caller() const;
+  // Meanwhile a default stream is the caller's.
+  PushedContext for_stream(Stream stream) const {
+    return {cu_, stream <= kPerThreadStream ? of_caller() : nullptr};
+  }
+  // Null for a primary or green context.
+  SeparatePtr as_separate(CUcontext context) { return context ? notice(context).separate.lock() : nullptr; }
+  // 0 for a stream of a primary or green context.
+  uint32_t separate_number_of(CUstream stream);
+  // Those that were noticed, and are not known to be gone.
+  std::vector<SeparatePtr> separate();
+
+ private:
+  static constexpr size_t kSeenStreams = 256;
+
+  struct Known {
+    uint32_t number = 0;
+    int device = 0;
+    std::weak_ptr<const SeparateContext> separate;
+  };
+
+  uint32_t notice_caller(CUcontext current);
+  void notice_new_stream(CUstream stream, uint64_t id);
+  CUcontext context_of(CUstream stream);
+  Known notice(CUcontext context);
+  Known examine(CUcontext context, uint64_t id);
+  bool is_primary(CUcontext context) const;
+  bool primary_is_active(int device) const;
+  bool is_green() const;
+
+  const CudaLibrary& cu_;
+  // The first primary context, for as long as no other kind has been seen.
+  std::atomic<CUcontext> only_context_ = nullptr;
+  std::atomic<bool> has_seen_others_ = false;
+  std::atomic<uint64_t> seen_streams_[kSeenStreams] = {};  // by id, so that their contexts are asked for once
+  std::vector<std::atomic<CUcontext>> primaries_;
+
+  std::recursive_mutex mutex_;
+  std::map<std::pair<CUcontext, uint64_t>, Known> known_;  // with their ids, since handles are recycled
+  std::vector<SeparatePtr> separate_;
+};
+
+}  // namespace vrampool::core

@@ -1,0 +1,150 @@
+#include "driver/cuda/events.hpp"
+
+#include <chrono>
+#include <thread>
+
+namespace vrampool::core {
+
+template <class Visit>
+void Events::for_each_part(Event event, Visit visit) {
+  Parts* parts = parts_of(event);
+  if (!parts) return visit(Part{reinterpret_cast<CUevent>(event), nullptr});
+  for (const Part& part : *parts) visit(part);
+}
+
+// Makes an event in the part's context, or else the current one, and has it recorded. A failure leaves none.
+template <class Record>
+CUresult Events::fill(Part& part, Record record) const {
+  auto make = [&] {
+    if (CUresult result = cu_.EventCreate(&part.event, CU_EVENT_DISABLE_TIMING)) return result;
+    CUresult result = record(part.event);
+    if (result) destroy(part);
+    return result;
+  };
+  return part.context ? part.context->run(make) : make();
+}
+
+Event Events::pack(Parts parts) const {
+  auto* list = new (std::nothrow) Parts;
+  if (!list) {
+    for (const Part& part : parts) destroy(part);
+    throw std::bad_alloc();
+  }
+  list->swap(parts);
+  return reinterpret_cast<Event>(list) + 1;
+}
+
+auto Events::record_part(Stream stream) -> Part {
+  auto record = [&](CUevent event) {
+    PushedContext pushed = contexts_.for_stream(stream);
+    return cu_.EventRecord(event, as_stream(stream));
+  };
+  // A stream is most likely of its caller's context, and a capturing one must not be asked.
+  Part part{nullptr, contexts_.as_separate(contexts_.of_caller())};
+  CUresult result = fill(part, record);
+  if (result == CUDA_ERROR_INVALID_HANDLE) {  // it is of another, such as a peer's
+    CUcontext context = nullptr;
+    cu_.check(cu_.StreamGetCtx(as_stream(stream), &context), "cuStreamGetCtx");
+    part.context = contexts_.as_separate(context);
+    PushedContext pushed(cu_, context);
+    result = pushed.result ? pushed.result : fill(part, record);
+  }
+  cu_.check(result, "cuEventRecord");
+  return part;
+}
+
+Event Events::record(Stream stream) {
+  Part part = record_part(stream);
+  return part.context ? pack({part}) : reinterpret_cast<Event>(part.event);
+}
+
+void Events::record_again(Event event, Stream stream) {
+  if (Parts* parts = parts_of(event)) {
+    Part fresh = record_part(stream);
+    for (const Part& part : *parts) destroy(part);
+    parts->assign(1, fresh);
+    return;
+  }
+  auto own = reinterpret_cast<CUevent>(event);
+  CUresult result = (contexts_.for_stream(stream), cu_.EventRecord(own, as_stream(stream)));
+  if (result == CUDA_ERROR_INVALID_HANDLE) {  // a stream of the event's context stands in
+    Part work = record_part(stream);
+    CUstream relay = nullptr;
+    result = cu_.StreamCreate(&relay, CU_STREAM_NON_BLOCKING);
+    if (!result) result = cu_.StreamWaitEvent(relay, work.event, 0);
+    if (!result) result = cu_.EventRecord(own, relay);
+    if (relay) cu_.StreamDestroy(relay);
+    destroy(work);
+  }
+  cu_.check(result, "cuEventRecord");
+}
+
+Event Events::record_device(int device) {
+  std::vector<SeparatePtr> separate = contexts_.separate();
+  std::erase_if(separate, [&](const SeparatePtr& context) { return context->device != device; });
+  Parts parts;
+  if (!separate.empty()) parts.reserve(separate.size() + 1);
+
+  Part first;
+  CUcontext primary = contexts_.primary(device);
+  CUresult result = fill(first, [&](CUevent event) { return cu_.CtxRecordEvent(primary, event); });
+  if (!result && separate.empty()) return reinterpret_cast<Event>(first.event);
+  if (!result) parts.push_back(first);
+  for (const SeparatePtr& context : separate) {
+    if (result) break;
+    Part part{nullptr, context};
+    result = fill(part, [&](CUevent event) { return cu_.CtxRecordEvent(context->handle, event); });
+    if (!result) parts.push_back(part);
+    if (SeparateContext::means_gone(result)) result = CUDA_SUCCESS;
+  }
+  if (!result) return pack(std::move(parts));
+  for (const Part& part : parts) destroy(part);
+  if (result != CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) cu_.check(result, "cuCtxRecordEvent");
+  return 0;
+}
+
+CUresult Events::query(const Part& part) const {
+  if (!part.context) return cu_.EventQuery(part.event);
+  CUresult result = part.context->run([&] { return cu_.EventQuery(part.event); });
+  return SeparateContext::means_gone(result) ? CUDA_SUCCESS : result;
+}
+
+bool Events::has_finished(Event event) const {
+  CUresult result = CUDA_SUCCESS;
+  for_each_part(event, [&](const Part& part) { result = result ? result : query(part); });
+  if (result == CUDA_ERROR_NOT_READY) return false;
+  cu_.check(result, "cuEventQuery");
+  return true;
+}
+
+void Events::wait_on_host(Event event) const {
+  constexpr std::chrono::microseconds kPause(20);
+  for_each_part(event, [&](const Part& part) {
+    if (!part.context) return cu_.check(cu_.EventSynchronize(part.event), "cuEventSynchronize");
+    // The context must not be destroyed under a call, so this waits in short ones.
+    CUresult result;
+    while ((result = query(part)) == CUDA_ERROR_NOT_READY) std::this_thread::sleep_for(kPause);
+    cu_.check(result, "cuEventQuery");
+  });
+}
+
+void Events::wait_on_stream(Stream stream, Event event) const {
+  PushedContext pushed = contexts_.for_stream(stream);
+  for_each_part(event, [&](const Part& part) {
+    auto is_gone = [&] { return part.context && !part.context->is_alive(); };
+    if (is_gone()) return;
+    CUresult result = cu_.StreamWaitEvent(as_stream(stream), part.event, 0);
+    if (result && !is_gone()) cu_.check(result, "cuStreamWaitEvent");
+  });
+}
+
+void Events::destroy(const Part& part) const noexcept {
+  if (!part.context || part.context->is_alive()) cu_.EventDestroy(part.event);
+}
+
+void Events::destroy(Event event) const noexcept {
+  for_each_part(event, [&](const Part& part) { destroy(part); });
+  delete parts_of(event);
+}
+
+}  // namespace vrampool::core
