@@ -12,7 +12,8 @@ from vrampool._adapters import LIBRARIES
 
 
 def rows_of(output):
-    return dict(re.split(" {2,}", line.strip(), maxsplit=1) for line in output.splitlines())
+    rows = re.split(r"\n(?=\S)", output.strip())
+    return dict(re.split(" {2,}", re.sub(r" *\n *", "\n", row.strip()), maxsplit=1) for row in rows)
 
 
 def doctor(status, **variables):
@@ -27,6 +28,7 @@ def test_it_shows_the_devices_and_every_library():
     rows = doctor(0, VRAMPOOL_SIMULATED_MEMORY="8GiB", VRAMPOOL_LIMIT="50%", VRAMPOOL_MAPPING="slabs")
     assert rows["Driver"] == "the simulated device"
     assert rows["Device 0"] == rows["Device 1"] == "simulated, 8.00 GiB, plain slabs, limit 4.00 GiB"
+    assert rows["Device 0 uses"] == "slabs, as VRAMPOOL_MAPPING asks"
     assert rows["VRAMPOOL_LIMIT"] == "'50%'"
     for library in LIBRARIES:
         assert re.match("absent: .* is not installed|left out: .*simulated device", rows[library])
@@ -38,6 +40,7 @@ def test_it_shows_the_devices_and_every_library():
         ({"VRAMPOOL_BACKEND": "cuda", "CUDA_VISIBLE_DEVICES": ""}, "VRAMPOOL_BACKEND=simulated"),
         ({"VRAMPOOL_BACKEND": "gpu"}, "VRAMPOOL_BACKEND must be"),
         ({"VRAMPOOL_LIMIT": "lots"}, "VRAMPOOL_LIMIT: "),
+        ({"VRAMPOOL_PINNED_LIMIT": "-1"}, "VRAMPOOL_PINNED_LIMIT: "),
     ],
 )
 def test_it_names_what_keeps_the_pool_from_working(variables, cause):

@@ -15,6 +15,8 @@ from vrampool import _core
 from vrampool._adapters import LIBRARIES
 from vrampool._cli.output import stderr, stdout
 
+_TRAITS = {"descriptor": "file descriptors", "rdma": "RDMA", "fabric": "fabric handles"}
+
 
 def doctor() -> None:
     """Show the driver, the devices and each library: pooled or not, and why."""
@@ -63,16 +65,41 @@ def _libraries() -> Iterator[tuple[str, str]]:
 
 
 def _devices() -> Iterator[tuple[str, str]]:
-    """Creates no context, so it takes no memory from programs that are running."""
+    """Creates no context unless every page is refused, so it spares the programs that are running."""
     is_real = _core.backend() == "cuda"
     yield "Driver", _cuda_version() if is_real else "the simulated device"
     for device in range(_core.device_count()):
         pool = _core.pool(_core.Kind.device, device)
         facts = [_cuda_name(device) if is_real else "simulated", _core.format_size(pool.capacity)]
-        facts.append("mapped pages" if pool.maps_pages else "plain slabs")
-        limit = pool.limit()
-        facts.append("no limit" if limit is None else f"limit {_core.format_size(limit)}")
+        mapping, reasons = _mapping_of(pool)
+        facts.append(mapping)
+        facts.append(_limit_of(pool))
         yield f"Device {device}", ", ".join(facts)
+        yield f"Device {device} uses", "\n".join(reasons)
+    yield "Pinned memory", _limit_of(_core.pool(_core.Kind.pinned, 0))
+
+
+def _limit_of(pool: _core.Pool) -> str:
+    limit = pool.limit()
+    return "no limit" if limit is None else f"limit {_core.format_size(limit)}"
+
+
+def _mapping_of(pool: _core.Pool) -> tuple[str, list[str]]:
+    """What the pool takes from the driver, and why."""
+    if not pool.maps_pages:
+        if os.environ.get("VRAMPOOL_MAPPING") == "slabs":
+            return "plain slabs", ["slabs, as VRAMPOOL_MAPPING asks"]
+        return "plain slabs", ["slabs, since its driver can't map pages"]
+    try:
+        plan = _core.plan_pages(pool.device)
+    except vrampool.OutOfMemoryError:
+        return "mapped pages", ["pages, if they work: the card is too full to try one"]
+    refusals = [f"not {refusal}" for refusal in plan.refusals]
+    if not plan.addresses:
+        return "plain slabs", ["slabs, since no page would do", *refusals]
+    traits = [name for trait, name in _TRAITS.items() if getattr(plan.traits, trait)]
+    pages = f"pages for {', '.join(traits)}" if traits else "plain pages"
+    return "mapped pages", [f"{pages}, in {_core.format_size(plan.addresses)} of addresses", *refusals]
 
 
 def _cuda_version() -> str:
