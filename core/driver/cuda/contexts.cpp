@@ -94,7 +94,7 @@ uint32_t Contexts::notice_caller(CUcontext current) {
   return !current || is_primary(current) ? 0 : notice(current).number;
 }
 
-void Contexts::notice_new_stream(CUstream stream, uint64_t id) {
+void Contexts::notice_stream(CUstream stream, uint64_t id) {
   if (CUcontext context = context_of(stream)) notice(context);
   seen_streams_[id % kSeenStreams].store(id, std::memory_order_release);
 }

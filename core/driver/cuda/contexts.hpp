@@ -82,10 +82,10 @@ class Contexts {
       return 0;
     return notice_caller(current);
   }
-  void notice_stream(CUstream stream, uint64_t id) {
-    if (seen_streams_[id % kSeenStreams].load(std::memory_order_acquire) != id) [[unlikely]]
-      notice_new_stream(stream, id);
+  bool knows_stream(uint64_t id) const {
+    return seen_streams_[id % kSeenStreams].load(std::memory_order_acquire) == id;
   }
+  void notice_stream(CUstream stream, uint64_t id);
 
   // What an open DeviceScope has covered up, if that is another context on its device. Else null.
   CUcontext of_caller() const;
@@ -110,7 +110,6 @@ class Contexts {
   };
 
   uint32_t notice_caller(CUcontext current);
-  void notice_new_stream(CUstream stream, uint64_t id);
   CUcontext context_of(CUstream stream);
   Known notice(CUcontext context);
   Known examine(CUcontext context, uint64_t id);

@@ -79,19 +79,20 @@ class CudaDriver final : public Driver {
   void before_fork() override { host_pages_.before_fork(); }
   void after_fork(bool in_child) override { host_pages_.after_fork(in_child); }
 
+  // Every allocation makes these two calls, so all that is rare is kept out of line.
   uint64_t stream_id(Stream stream) override {
-    unsigned long long id = 0;
-    ask([&] { return cu_.StreamGetId(as_stream(stream), &id); }, "cuStreamGetId");
-    if (stream > kPerThreadStream) contexts_.notice_stream(as_stream(stream), id);
-    return id;
+    unsigned long long id;
+    if (cu_.StreamGetId(as_stream(stream), &id) == CUDA_SUCCESS && contexts_.knows_stream(id)) [[likely]]
+      return id;
+    return id_of_new_stream(as_stream(stream));
   }
 
   bool is_capturing(Stream stream) override {
-    CUstreamCaptureStatus status{};
-    if (stream <= kPerThreadStream) [[unlikely]]
-      return default_stream_is_capturing(stream);
-    ask([&] { return cu_.StreamIsCapturing(as_stream(stream), &status); }, "cuStreamIsCapturing");
-    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+    CUstreamCaptureStatus status;
+    if (stream > kPerThreadStream && cu_.StreamIsCapturing(as_stream(stream), &status) == CUDA_SUCCESS)
+        [[likely]]
+      return status != CU_STREAM_CAPTURE_STATUS_NONE;
+    return is_capturing_in_context(stream);
   }
 
   int enter(int device) override { return contexts_.enter(device); }
@@ -362,8 +363,14 @@ class CudaDriver final : public Driver {
     check(result, name);
   }
 
-  // Apart, so that the allocation of a block on any other stream does not pay for it.
-  [[gnu::noinline]] bool default_stream_is_capturing(Stream stream) {
+  [[gnu::noinline]] uint64_t id_of_new_stream(CUstream stream) {
+    unsigned long long id = 0;
+    ask([&] { return cu_.StreamGetId(stream, &id); }, "cuStreamGetId");
+    if (!contexts_.knows_stream(id)) contexts_.notice_stream(stream, id);
+    return id;
+  }
+
+  [[gnu::noinline]] bool is_capturing_in_context(Stream stream) {
     CUstreamCaptureStatus status{};
     PushedContext pushed = contexts_.for_stream(stream);
     ask([&] { return cu_.StreamIsCapturing(as_stream(stream), &status); }, "cuStreamIsCapturing");
