@@ -206,10 +206,18 @@ def dlpack_exporter(
     /,
 ) -> Any: ...
 def cupy_hook(
-    current_stream: object,
+    pool: object,
+    adapter: object,
     owner: int,
-    start_device: Callable[[int], None],
-    make_error: Callable[[int, int, bytes], BaseException],
+    base_memory: type,
+    pointer_type: type,
+    current_stream: object,
+    current_device: object,
+    may_have_memory_hooks: object,
     /,
-) -> tuple[int, int, int]: ...
+) -> tuple[Callable[[int], Any], Any]: ...  # the allocator, and the class of its memory
+def cupy_allocate(size: int, /) -> Any: ...  # calls no memory hook
+def cupy_has_freed(device: int, /) -> bool: ...  # since it was last asked
+def fence_ahead(pool: Pool, /) -> None: ...
+def become(instance: object, subclass: type, /) -> None: ...
 def torch_hooks() -> int: ...

@@ -7,6 +7,7 @@ state and a reason. `is_hooked()` tells whether the change is in force, also aft
 
 import re
 
+from vrampool import _core
 from vrampool._base.errors import Error
 
 # Each library's name, and the module whose import calls for its hook.
@@ -29,3 +30,8 @@ def require_version(name: str, version: str, oldest: tuple[int, ...], newest: tu
     if too_old or too_new:
         supported = " to ".join(dict.fromkeys(".".join(map(str, bound)) for bound in (oldest, newest)))
         raise Error(f"{name} {version} is too {'old' if too_old else 'new'}: vrampool supports {supported}")
+
+
+def empty_cache(pool: _core.Pool, has_freed: bool) -> None:
+    """A library's own cache waits for the device only when it has something to give back."""
+    pool.trim(_core.Trim.to_floor if has_freed else _core.Trim.to_floor_no_wait)

@@ -1,49 +1,95 @@
-"""CuPy: a native allocator hook, and a default pool that answers from ours."""
+"""CuPy: a native allocator, and default pools that answer from ours."""
 
-import contextlib
 import functools
+import gc
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
 import cupy
 
 from vrampool import _core
-from vrampool._adapters import require_version
-from vrampool._base.errors import Error, OutOfMemoryError
+from vrampool._adapters import require_version, statuses
+from vrampool._adapters.cupy_pools import OWNER, Callbacks, SharedPinnedPool, SharedPool
+from vrampool._base.errors import Error
 
-_OWNER = _core.owner("cupy")
-_CUDA_ERROR_MEMORY_ALLOCATION = 2
+_allocator: Callable[[int], Any] | None = None
 
 
 def check() -> None:
     require_version("CuPy", cupy.__version__, (14,), (14,))
-    own_pool = cupy.get_default_memory_pool()
+    pool, pinned = cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
     if cupy.cuda.runtime.is_hip:
         raise Error("this build of CuPy is for ROCm")
-    if cupy.cuda.get_allocator() != own_pool.malloc:
+    if cupy.cuda.get_allocator() != pool.malloc or _is_overridden_on_this_thread():
         raise Error("the program gave CuPy another allocator already")
+    if (type(pool), type(pinned)) != (cupy.cuda.MemoryPool, cupy.cuda.PinnedMemoryPool):
+        raise Error("the program replaced CuPy's default pools")
 
 
 def is_hooked() -> bool:
-    return isinstance(cupy.get_default_memory_pool(), SharedPool)
+    return _allocator is not None and (
+        cupy.cuda.get_allocator() is _allocator or _is_overridden_on_this_thread()
+    )
+
+
+def _is_overridden_on_this_thread() -> bool:
+    return cupy.cuda.memory._get_thread_local_allocator() is not None
 
 
 def hook() -> tuple[str, str]:
+    global _allocator
     from cupy_backends.cuda import stream as current_streams
 
-    own_pool = cupy.get_default_memory_pool()
-    shared = SharedPool(own_pool, current_streams.__pyx_capi__["get_stream_ptr"])
-    stream_class = cupy.cuda.stream._BaseStream
+    cuda, memory = cupy.cuda, cupy.cuda.memory
+    pool, pinned = cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
+    own_allocator, own_pinned_allocator = pool.malloc, pinned.malloc
+    allocator, memory_class = _core.cupy_hook(
+        pool,
+        Callbacks(pool),
+        OWNER,
+        memory.BaseMemory,
+        memory.MemoryPointer,
+        current_streams.__pyx_capi__["get_stream_ptr"],
+        cuda.device.__pyx_capi__["get_device_id"],
+        cuda.memory_hook.__pyx_capi__["_has_memory_hooks"],
+    )
+    SharedPool.malloc = allocator
+    memory_class.identity, memory_class.pool = "Memory", staticmethod(lambda: pool)
+    stream_class = cuda.stream._BaseStream
     stream_class.begin_capture = _announcing(stream_class.begin_capture)
-    cupy.cuda.set_allocator(shared.allocator.malloc)
-    cupy._default_memory_pool = shared
-    cupy._default_pinned_memory_pool = pinned = SharedPinnedPool(cupy.get_default_pinned_memory_pool())
-    cupy.cuda.set_pinned_memory_allocator(pinned.malloc)
-    _core.add_provider(_core.Cost.cache, shared.drain_own_pool)
-    _core.add_provider(_core.Cost.cache, lambda device: pinned.drain())
+
+    # The objects stay the same, since programs keep them from before install().
+    _core.become(pool, SharedPool)
+    cuda.set_allocator(allocator)
+    _allocator = allocator
+    set_allocator = statuses.watching("cupy", _redirecting(memory.set_allocator, own_allocator, allocator))
+    cuda.set_allocator = memory.set_allocator = set_allocator
+    memory._set_thread_local_allocator = _redirecting(
+        memory._set_thread_local_allocator, own_allocator, allocator
+    )
+    _core.add_provider(_core.Cost.cache, pool._drain)
     _core.add_provider(_core.Cost.workspace, lambda device: _drop_fft_plans())
+
+    _core.become(pinned, SharedPinnedPool)
+    cuda.set_pinned_memory_allocator(pinned.malloc)
+    cuda.set_pinned_memory_allocator = cuda.pinned_memory.set_pinned_memory_allocator = _redirecting(
+        cuda.set_pinned_memory_allocator, own_pinned_allocator, pinned.malloc
+    )
+    _core.add_provider(_core.Cost.cache, lambda device: pinned._drain())
+    _warn_of_kept_methods(pool, pinned)
     return "pooled", "its arrays come from the pool"
+
+
+def _warn_of_kept_methods(*pools: object) -> None:
+    """A method that is bound already goes on calling CuPy's code."""
+    bound = [found for found in gc.get_referrers(*pools) if type(found) is types.BuiltinMethodType]
+    if names := sorted({method.__name__ for method in bound} - {"malloc", "get_limit"}):
+        statuses.warn(
+            f"the program took {', '.join(names)} from CuPy's pool before install(), so calls through that "
+            "reference miss the arrays that are made from here on. Take it from the pool again"
+        )
 
 
 def _drop_fft_plans() -> None:
@@ -51,111 +97,14 @@ def _drop_fft_plans() -> None:
         cupy.fft.config.get_plan_cache().clear()
 
 
-def _current_pool() -> _core.Pool:
-    return _core.pool(_core.Kind.device, cupy.cuda.runtime.getDevice())
+def _redirecting(set_allocator: Callable[[Any], None], own: object, ours: object) -> Callable[..., None]:
+    """A program that saved the default allocator before install(), and puts it back, means the default."""
 
+    @functools.wraps(set_allocator)
+    def redirected(allocator: Any = None) -> None:
+        set_allocator(ours if allocator == own else allocator)
 
-class SharedPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
-    """Stands in for CuPy's default pool. That one keeps the arrays made before, and parses limits."""
-
-    def __init__(self, own_pool: Any, current_stream: object) -> None:
-        super().__init__()
-        self._own_pool = own_pool
-        hook = _core.cupy_hook(current_stream, _OWNER, lambda device: self._apply_limit(), self._make_error)
-        self.allocator = cupy.cuda.CFunctionAllocator(*hook, self)
-
-    def malloc(self, size: int) -> Any:
-        return self.allocator.malloc(size)
-
-    def used_bytes(self) -> int:
-        return _current_pool().used_by(_OWNER) + int(self._own_pool.used_bytes())
-
-    def free_bytes(self) -> int:
-        return _current_pool().unused + int(self._own_pool.free_bytes())
-
-    def total_bytes(self) -> int:
-        return self.used_bytes() + self.free_bytes()
-
-    def n_free_blocks(self) -> int:
-        """The pool stitches its unused memory together, so it counts as one block."""
-        return int(self.free_bytes() > 0)
-
-    def free_all_blocks(self, stream: object = None) -> None:
-        self._own_pool.free_all_blocks()
-        _current_pool().trim(_core.Trim.to_floor)
-
-    def get_limit(self) -> int:
-        return int(self._own_pool.get_limit())
-
-    def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
-        self._own_pool.set_limit(size, fraction)
-        self._apply_limit()
-
-    def drain_own_pool(self, device: int | None) -> None:
-        """Making a device current would give it a context, so those without one are left alone."""
-        current = cupy.cuda.runtime.getDevice()
-        devices = range(_core.device_count()) if device is None else [device]
-        try:
-            for number in filter(_core.has_context, devices):
-                cupy.cuda.runtime.setDevice(number)
-                self._own_pool.free_all_blocks()
-        finally:
-            if cupy.cuda.runtime.getDevice() != current and _core.has_context(current):
-                cupy.cuda.runtime.setDevice(current)
-
-    def _apply_limit(self) -> None:
-        _current_pool().set_owner_limit(_OWNER, self.get_limit() or None)
-
-    def _make_error(self, size: int, device: int, message: bytes) -> Any:
-        error = cupy.cuda.memory.OutOfMemoryError(size, self.total_bytes(), self.get_limit())
-        error.args = (f"{error} vrampool is {message.decode(errors='replace')}",)
-        return error
-
-
-class _PinnedBlock(_core.Allocation):
-    @property
-    def size(self) -> int:
-        return self.nbytes
-
-
-class SharedPinnedPool(cupy.cuda.PinnedMemoryPool):  # type: ignore[misc]
-    """Stands in for CuPy's default pinned pool."""
-
-    def __init__(self, own_pool: Any) -> None:
-        super().__init__()
-        self._own_pool = own_pool
-
-    def malloc(self, size: int) -> Any:
-        try:
-            return self._take(size)
-        except OutOfMemoryError:
-            # CuPy keeps each upload's staging block until it sees that the copy has finished.
-            with contextlib.suppress(Error):
-                _core.Mark(cupy.cuda.runtime.getDevice(), None).wait_on_host()
-        try:
-            return self._take(size)
-        except OutOfMemoryError as shortage:
-            # On this error, CuPy uploads straight from pageable memory.
-            error = cupy.cuda.runtime.CUDARuntimeError(_CUDA_ERROR_MEMORY_ALLOCATION)
-            error.args = (f"{error}. vrampool is {shortage}",)
-            raise error from None
-
-    def n_free_blocks(self) -> int:
-        return int(_core.pool(_core.Kind.pinned, 0).unused > 0)
-
-    def free_all_blocks(self) -> None:
-        if not _core.capture_is_open():
-            self.drain()
-        _core.pool(_core.Kind.pinned, 0).trim(_core.Trim.to_floor)
-
-    def drain(self) -> None:
-        cupy.cuda.alloc_pinned_memory(0)  # first lets go of the staging blocks whose copies have finished
-        self._own_pool.free_all_blocks()
-
-    def _take(self, size: int) -> Any:
-        stream = cupy.cuda.get_current_stream().ptr if size else None  # which may be capturing
-        block = _PinnedBlock(_core.pool(_core.Kind.pinned, 0), size, stream, _OWNER)
-        return cupy.cuda.PinnedMemoryPointer(block, 0)
+    return redirected
 
 
 def _announcing(begin_capture: Callable[..., None]) -> Callable[..., None]:

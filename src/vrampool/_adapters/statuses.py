@@ -1,9 +1,10 @@
 """Where each library stands, and the warnings for those that are outside the pool."""
 
+import functools
 import sys
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vrampool._pool import limits
 
@@ -47,6 +48,18 @@ def warn_if_left_out(library: str) -> None:
         _warned[library] = is_limited
         missed = ". The pool's limit does not cover it" if is_limited else ""
         warn(f"vrampool left {library} on its own allocator: {status.reason}{missed}")
+
+
+def watching(library: str, choose_allocator: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a function that can take the library off the pool, and so out from under the limit."""
+
+    @functools.wraps(choose_allocator)
+    def watched(*arguments: Any, **keywords: Any) -> Any:
+        result = choose_allocator(*arguments, **keywords)
+        warn_if_left_out(library)
+        return result
+
+    return watched
 
 
 def warn_of_all_left_out() -> None:

@@ -1,12 +1,17 @@
 """CuPy on the pool."""
 
 import gc
+import io
+import json
 import pickle
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 from support import MIB, run_python
+from support.endless import endless_stream
 
 import vrampool
 
@@ -45,29 +50,144 @@ def test_its_own_limit_caps_its_own_bytes_and_raises_its_own_class(cupy):
     assert cupy.empty(other.nbytes, "uint8").nbytes == other.nbytes
 
 
+@pytest.mark.new_process(CUPY_GPU_MEMORY_LIMIT="0.1%")
+def test_every_way_to_set_its_limit_works(cupy):
+    pool, card = cupy.get_default_memory_pool(), cupy.cuda.runtime.memGetInfo()[1]
+    for settings, limit in [(None, card // 1000), ({"size": MIB}, MIB), ({"fraction": 0.002}, card // 500)]:
+        if settings:
+            pool.set_limit(**settings)
+        kept = cupy.empty(limit - 1024, "uint8")
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+            cupy.empty(2048, "uint8")
+        del kept
+        assert pool.total_bytes() <= pool.get_limit() == limit
+    for settings in ({"size": -1}, {"fraction": 2}, {"size": 1, "fraction": 0.5}):
+        with pytest.raises(ValueError, match=r"range|one time"):
+            pool.set_limit(**settings)
+    pool.set_limit()
+    assert (pool.get_limit(), cupy.empty(2 * limit, "uint8").nbytes) == (0, 2 * limit)
+
+
+def test_its_pools_and_their_memory_have_all_that_cupys_have(cupy):
+    pool, pinned = cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
+    assert cupy.cuda.get_allocator() == pool.malloc
+    assert pool.malloc.__self__ is pool
+    pointer = pool.malloc(size=1000)
+    memory = pointer.mem
+    assert {name for name in dir(cupy.cuda.memory.PooledMemory) if name[0] != "_"} <= set(dir(memory))
+    assert (memory.ptr, memory.size, memory.device.id, memory.identity) == (pointer.ptr, 1024, 0, "Memory")
+    memory.note = "programs keep things on it"
+    memory.free(), memory.free()
+    assert (pool.malloc(0).ptr, pool.used_bytes(), pool.n_free_blocks()) == (0, 0, 1)
+    with pytest.deprecated_call():
+        pool.free_all_free()
+    assert (pool.n_free_blocks(), pool.total_bytes()) == (0, 0)
+
+    block = pinned.malloc(1000)
+    assert isinstance(block.mem, cupy.cuda.PinnedMemory)
+    assert block.mem.pool() is pinned
+    assert (block.size(), int(block.mem), pinned.malloc(0).ptr) == (1024, block.ptr, 0)
+    block.mem.free()
+    assert (vrampool.pool("pinned").in_use, pinned.n_free_blocks()) == (0, 1)
+    pinned.free_all_blocks()
+    assert (vrampool.pool("pinned").reserved, pinned.n_free_blocks()) == (0, 0)
+
+    for malloc in (pool.malloc, pinned.malloc):
+        for size, error in [(-1, OverflowError), ("1", TypeError), (None, TypeError)]:
+            with pytest.raises(error):
+                malloc(size)
+
+
+def test_memory_hooks_hear_of_every_block(cupy):
+    from cupy.cuda import memory_hooks
+
+    with memory_hooks.DebugPrintHook(log := io.StringIO()), memory_hooks.LineProfileHook() as profile:
+        address = cupy.empty(8 * MIB, "uint8").data.ptr
+        cupy.empty(8 * MIB, "uint8")
+    events = list(map(json.loads, log.getvalue().splitlines()))
+    assert [event["hook"] for event in events] == ["alloc", "malloc", "free", "malloc", "free"]
+    assert {(event["mem_ptr"], event["mem_size"]) for event in events} == {(address, 8 * MIB)}
+    profile.print_report(file=(report := io.StringIO()))
+    assert "_root (16.00MB, 8.00MB)" in report.getvalue()
+
+
+def test_an_array_that_an_exception_drops_on_a_new_thread_leaves_the_exception_alone(cupy):
+    arrays = [cupy.empty(8)]
+    with ThreadPoolExecutor(1) as thread, pytest.raises(ZeroDivisionError):
+        thread.submit(lambda: (arrays.pop(), 1 / len(arrays))).result()
+
+
 @pytest.mark.new_process
-def test_an_array_from_before_install_returns_to_its_own_pool():
+def test_what_the_program_kept_from_before_install_works_or_warns():
     import cupy
 
-    own_pool, older = cupy.get_default_memory_pool(), cupy.ones(MIB, "uint8")
-    assert vrampool.install("cupy") == vrampool.install("cupy")
-    newer = older + older
-    assert (own_pool.used_bytes(), vrampool.stats().by_library) == (MIB, {"cupy": MIB})
-    del older
-    vrampool.free_unused()
-    assert (own_pool.total_bytes(), int(newer.max())) == (0, 2)
+    pool, pinned = cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
+    allocator, pin, set_limit = cupy.cuda.get_allocator(), pinned.malloc, pool.set_limit
+    older, older_pinned = cupy.full(8 * MIB, 1, "uint8"), cupy.cuda.alloc_pinned_memory(MIB)
+    set_limit(24 * MIB)
+    with pytest.warns(RuntimeWarning, match="took set_limit from CuPy's pool before install"):
+        assert vrampool.install("cupy") == vrampool.install("cupy")
+    cupy.cuda.set_allocator(allocator)
+    cupy.cuda.set_pinned_memory_allocator(pin)
+    with cupy.cuda.using_allocator(allocator):
+        newer = [older + older]
+    newer += [older + older, cupy.cuda.alloc_pinned_memory(MIB)]
+    assert (pool.used_bytes(), vrampool.stats().by_library) == (24 * MIB, {"cupy": 16 * MIB})
+    assert vrampool.pool("pinned").in_use == MIB
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        cupy.empty(MIB, "uint8")
+    del older, older_pinned
+    assert (cupy.empty(8 * MIB, "uint8").size, newer[0][-1].item()) == (8 * MIB, 2)
+    del newer
+    pool.free_all_blocks(), pinned.free_all_blocks()
+    assert (pool.total_bytes(), pinned.n_free_blocks()) == (0, 0)
 
 
 @pytest.mark.new_process
 def test_its_cache_from_before_install_goes_back_though_it_never_allocates_again():
     import cupy
 
-    own_pool = cupy.get_default_memory_pool()
+    pool = cupy.get_default_memory_pool()
     cupy.empty(64 * MIB, "uint8")
     vrampool.install("cupy")
-    assert own_pool.total_bytes() == 64 * MIB
+    assert pool.total_bytes() == 64 * MIB
     vrampool.free_unused()
-    assert own_pool.total_bytes() == 0
+    assert pool.total_bytes() == 0
+
+
+@pytest.mark.new_process(VRAMPOOL_LIMIT="1GiB")
+def test_leaving_the_pool_under_a_limit_warns(cupy):
+    with pytest.warns(RuntimeWarning, match="left cupy .* limit does not cover it"):
+        cupy.cuda.set_allocator(cupy.cuda.MemoryPool().malloc)
+    kept = cupy.empty(MIB)
+    assert (vrampool.install()["cupy"].state, vrampool.pool().in_use, kept.size) == ("left out", 0, MIB)
+
+
+def test_beside_an_endless_stream_uploads_neither_wait_nor_grow(cupy):
+    on_host = numpy.ones(32 * MIB, "uint8")
+
+    def upload(count):
+        for number in range(count):
+            on_host[-1] = number
+            assert (cupy.asarray(on_host) + 1)[-1].item() == number + 1
+
+    with cupy.cuda.Stream(non_blocking=True):
+        upload(2)
+        with endless_stream():
+            upload(40)
+            assert vrampool.stats().peak_reserved <= 72 * MIB
+            assert 32 * MIB <= vrampool.stats("pinned").peak_reserved <= 72 * MIB
+
+
+@pytest.mark.filterwarnings("ignore:Using synchronous transfer")
+@pytest.mark.new_process(VRAMPOOL_PINNED_LIMIT="16MiB")
+def test_beside_an_endless_stream_it_waits_no_more_for_a_full_pinned_pool_or_an_empty_cache(cupy):
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with stream, endless_stream():
+        vrampool.pool().allocate(64 * MIB, stream).free()
+        cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
+        assert cupy.asarray(numpy.ones(32 * MIB, "uint8"))[-1].item() == 1
 
 
 def test_a_recycled_handle_does_not_get_a_dead_streams_block(cupy):
@@ -148,7 +268,7 @@ def test_exit_is_silent_while_a_daemon_thread_is_inside_the_hook(step):
         vrampool.install("cupy")
         import cupy
         is_inside = threading.Event()
-        def dawdle(sleep=time.sleep):
+        def dawdle(pool, sleep=time.sleep):
             is_inside.set()
             while True:
                 sleep(0.001)
@@ -156,7 +276,7 @@ def test_exit_is_silent_while_a_daemon_thread_is_inside_the_hook(step):
             def __del__(self, sleep=time.sleep):
                 sleep(0.05)
         sys.left = Lingering()
-        cupy.get_default_memory_pool().{step} = dawdle
+        type(cupy.get_default_memory_pool()).{step} = dawdle
         threading.Thread(target=cupy.empty, args=[1 << 42], daemon=True).start()
         is_inside.wait()
         sys.exit(7)
