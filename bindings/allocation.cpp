@@ -135,6 +135,7 @@ void bind_allocation(nb::module_& module) {
       .def("_keep_stream", &Allocation::keep_stream)
       .def("_borrow", &Allocation::borrow)
       .def("_give_back", &Allocation::give_back);
+  module.def("fence_ahead", [](PoolName pool) { pool->fence_ahead(); }, WithoutGil());
 }
 
 }  // namespace vrampool::python

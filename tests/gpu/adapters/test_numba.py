@@ -8,8 +8,10 @@ from support import run_python
 PRELUDE = """
 import numpy, pytest, vrampool
 from support import KIB, MIB
+from support.endless import endless_stream
 assert vrampool.install("numba")["numba"].state == "pooled"
 from numba import cuda
+from numba.cuda.cudadrv import driver
 
 def held(kind="device"):
     return vrampool.stats(kind).by_library.get("numba", 0)
@@ -113,6 +115,106 @@ def test_running_out_raises_numbas_error_and_changes_nothing():
         assert caught.value.code.name == "CUDA_ERROR_OUT_OF_MEMORY"
         assert cuda.device_array(40 * MIB, numpy.uint8).size == 40 * MIB
     """)
+
+
+@pytest.mark.parametrize("mapping", ["pages", "slabs"])
+def test_the_driver_module_knows_each_arrays_own_size(mapping):
+    code = """
+        array, neighbour = (cuda.to_device(numpy.ones(10, numpy.int32)) for _ in range(2))
+        driver.device_memset(array, 0, driver.device_memory_size(array))
+        assert (array.copy_to_host().sum(), neighbour.copy_to_host().sum()) == (0, 10)
+        mapped, large = cuda.mapped_array(10, numpy.int32), cuda.device_array(20 * MIB, numpy.uint8)
+        others = array[2:], array.gpu_data, mapped, large, cuda.as_cuda_array(neighbour)
+        assert list(map(driver.device_memory_size, others)) == [32, 40, 40, 20 * MIB, 40]
+        for whole in (array, mapped, large):
+            start, (low, high) = driver.device_pointer(whole), driver.device_extents(whole)
+            assert int(driver.get_devptr_for_active_ctx(start)) == start
+            assert low <= start < start + whole.nbytes <= high
+            assert high - low == whole.nbytes or not vrampool.pool()._native.maps_pages
+        assert driver.device_extents(large[MIB:]) == driver.device_extents(large)
+
+        memory = cuda.current_context().memalloc(KIB)
+        memory.memset(1), memory.view(512).memset(2)
+        driver.device_to_host(back := numpy.empty(KIB, numpy.uint8), memory, KIB)
+        assert back.tolist() == [1] * 512 + [2] * 512
+        memory.free()
+        with pytest.raises(RuntimeError):
+            memory.free()
+        with cuda.pinned(back), cuda.mapped(twos := numpy.full(KIB, 2)) as on_device:
+            assert driver.device_memory_size(on_device) >= twos.nbytes
+    """
+    run(code, VRAMPOOL_MAPPING=mapping)
+
+
+def test_a_context_that_the_program_wraps_is_pooled():
+    run("""
+        from cuda.bindings import driver as bindings
+
+        handle, device = cuda.current_context().handle, bindings.CUdevice(0)
+        memory = driver.Context(device, handle).memalloc(KIB)
+        assert held() == KIB
+
+        parameters = [None] if bindings.CUDA_VERSION >= 13000 else []
+        _, other = bindings.cuCtxCreate(*parameters, 0, device)
+        elsewhere = driver.Context(device, other).memalloc(KIB)
+        elsewhere.memset(7)
+        driver.device_to_host(back := numpy.empty(KIB, numpy.uint8), elsewhere, KIB)
+        assert (held(), set(back.tolist())) == (2 * KIB, {7})
+    """)
+
+
+def test_its_list_of_frees_counts_and_clearing_it_gives_memory_back():
+    run("""
+        pending = cuda.current_context().memory_manager.deallocations
+        with cuda.defer_cleanup():
+            for _ in range(12):
+                cuda.device_array(8 * MIB, numpy.uint8)
+            cuda.pinned_array(8 * MIB, numpy.uint8)
+            pending.clear()
+            assert len(pending) == 13 and vrampool.pool().reserved > 0
+        pending.clear()
+        assert (len(pending), vrampool.pool().reserved, vrampool.pool("pinned").reserved) == (0, 0, 0)
+    """)
+
+
+def test_beside_an_endless_stream_it_waits_only_where_numba_would():
+    run("""
+        def churn(count, size=8 * MIB):
+            for _ in range(count):
+                cuda.device_array(size, numpy.uint8)
+
+        churn(10, KIB), cuda.pinned_array(KIB)  # Numba flushes at the eleventh, of any kind
+        with endless_stream():
+            churn(10)
+            with cuda.defer_cleanup():
+                churn(30), cuda.pinned_array(MIB), cuda.mapped_array(MIB)
+    """)
+
+
+def test_ahead_of_a_slow_stream_it_holds_no_more_than_numba_would():
+    run("""
+        import cupy
+
+        spin = cupy.RawKernel(
+            'extern "C" __global__ void spin() { for (auto end = clock64() + 9000000; clock64() < end;); }',
+            "spin",
+        )
+        with cupy.cuda.Stream(non_blocking=True):
+            for _ in range(100):
+                array = cuda.device_array(16 * MIB, numpy.uint8)
+                spin((1,), (1,), ())
+                del array
+        assert vrampool.stats().peak_reserved <= 11 * 16 * MIB
+    """)
+
+
+def test_choosing_another_manager_under_a_limit_warns():
+    code = """
+        cuda.set_memory_manager(driver.NumbaCUDAMemoryManager)
+        with pytest.warns(RuntimeWarning, match="left numba .* limit does not cover it"):
+            cuda.device_array(1)
+    """
+    run(code, VRAMPOOL_LIMIT="1GiB")
 
 
 def test_cupy_gets_what_numba_dropped():
