@@ -22,7 +22,8 @@ STAND_INS = {
             device_id, _memory_resource = 0, None
             memory_resource = property(lambda self: "its own")
     """,
-    "rmm/__init__.py": "import os, rmm.mr as mr; __version__ = os.environ.get('VERSION', '26.10.00')",
+    "rmm/__init__.py": "import os, rmm.mr as mr; __version__ = os.environ.get('VERSION', '26.10.00')\n"
+    "reinitialize = mr._resources.clear",
     "rmm/mr.py": """
         import collections
         class CudaMemoryResource: ...
@@ -30,6 +31,7 @@ STAND_INS = {
         CallbackMemoryResource = collections.namedtuple("CallbackMemoryResource", "allocate deallocate")
         _resources = collections.defaultdict(CudaMemoryResource)
         get_per_device_resource, set_per_device_resource = _resources.__getitem__, _resources.__setitem__
+        set_current_device_resource = lambda resource: _resources.update({0: resource})
     """,
     "jax/__init__.py": "import os; __version__ = os.environ.get('VERSION', '0.11.2')",
     "jax/_src/xla_bridge.py": """
@@ -131,8 +133,19 @@ def test_rmm_frees_after_the_stream_that_it_names(run):
         assert vrampool.stats().by_library == {"rmm": 8 * MIB}
         simulator.fill(start, 8 * MIB, 7, user.ptr)
         resource.deallocate(start, 8 * MIB, user)
-        assert resource.allocate(8 * MIB, maker) != start
+        end = vrampool._core.Mark(0, user.ptr)
+        assert resource.allocate(8 * MIB, maker) == start and end.has_finished(), "as after cudaFree"
         resource.deallocate(resource.allocate(0, maker), 0, maker)
+    """)
+
+
+def test_replacing_rmms_resource_under_a_limit_warns_at_once(run):
+    run("""
+        import rmm
+
+        vrampool.install("rmm", limit="1GiB")
+        with pytest.warns(RuntimeWarning, match="left rmm .* limit does not cover it"):
+            rmm.mr.set_current_device_resource(object())
     """)
 
 

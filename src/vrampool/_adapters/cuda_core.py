@@ -10,7 +10,7 @@ from vrampool import _core
 from vrampool._adapters import require_version
 from vrampool._base.arguments import to_count
 from vrampool._base.errors import Error, OutOfMemoryError
-from vrampool._base.streams import handle_of
+from vrampool._base.streams import LEGACY, handle_of
 
 require_version("cuda.core", core.__version__, (0, 5), (1, 3))
 
@@ -45,7 +45,7 @@ class PoolResource(core.MemoryResource):  # type: ignore[misc]
     is_host_accessible = False
     is_managed = False
     # Buffers outlive this module's names at exit.
-    _record, _free = staticmethod(_core.record_stream), staticmethod(_core.free)
+    _free_on, _legacy = staticmethod(_core.free_on), LEGACY
 
     def __init__(self, device: int) -> None:
         self._pool = _core.pool(_core.Kind.device, device)
@@ -71,10 +71,10 @@ class PoolResource(core.MemoryResource):  # type: ignore[misc]
         return core.Buffer.from_handle(start, size, mr=self, **ordering)
 
     def deallocate(self, ptr: Any, size: int, stream: Any = None) -> None:
-        """Frees after the work on this stream, or with none, on all."""
+        """Frees after the work on the buffer's own stream, and on this one or the legacy stream."""
         if start := int(ptr):
-            self._record(start, None if stream is None else int(stream.__cuda_stream__()[1]))
-            self._free(start)
+            handle = 0 if stream is None else int(stream.__cuda_stream__()[1])
+            self._free_on(start, handle or self._legacy)
 
 
 _resource_for = functools.cache(PoolResource)

@@ -8,9 +8,9 @@ from typing import Any
 import rmm
 
 from vrampool import _core
-from vrampool._adapters import require_version
+from vrampool._adapters import require_version, statuses
 from vrampool._base.errors import Error
-from vrampool._base.streams import PER_THREAD
+from vrampool._base.streams import LEGACY, PER_THREAD
 
 _OWNER = _core.owner("rmm")
 _MOST_DEVICES = 64
@@ -26,7 +26,7 @@ def check() -> None:
 
 
 def is_hooked() -> bool:
-    return any(_reaches_pool(rmm.mr.get_per_device_resource(device)) for device in range(_devices_at_most()))
+    return all(_reaches_pool(rmm.mr.get_per_device_resource(device)) for device in range(_devices_at_most()))
 
 
 def _reaches_pool(resource: Any) -> bool:
@@ -47,6 +47,9 @@ def hook() -> tuple[str, str]:
             rmm.mr.set_per_device_resource(device, resource)
             undoing.callback(rmm.mr.set_per_device_resource, device, before)
         undoing.pop_all()
+    rmm.reinitialize = statuses.watching("rmm", rmm.reinitialize)
+    for name in ("set_current_device_resource", "set_per_device_resource"):
+        setattr(rmm.mr, name, statuses.watching("rmm", getattr(rmm.mr, name)))
     return "pooled", "each device's memory resource is the pool"
 
 
@@ -59,7 +62,8 @@ def _devices_at_most() -> int:
 
 class _Blocks:
     # Buffers outlive this module's names at exit.
-    _record, _free, _last_default = staticmethod(_core.record_stream), staticmethod(_core.free), PER_THREAD
+    _free, _free_on = staticmethod(_core.free), staticmethod(_core.free_on)
+    _legacy, _per_thread = LEGACY, PER_THREAD
 
     def __init__(self) -> None:
         self._streams: dict[int, int] = {}
@@ -76,8 +80,9 @@ class _Blocks:
         own, handle = self._streams.pop(start, None), stream.__cuda_stream__()[1]
         if not start:
             return
-        if handle <= self._last_default:
-            self._record(start, handle)
-        elif handle != own:
-            self._record(start, None)
-        self._free(start)
+        if handle <= self._per_thread:
+            self._free_on(start, handle or self._legacy)
+        elif handle == own:
+            self._free(start)
+        else:
+            self._free_on(start, None)

@@ -7,6 +7,7 @@ from support import run_python
 PRELUDE = """
 import ctypes, pytest, vrampool
 from support import KIB, MIB
+from support.endless import endless_stream
 assert vrampool.install("cuda.core")["cuda.core"].state == "pooled"
 from cuda import core
 
@@ -69,6 +70,25 @@ def test_a_free_on_another_stream_waits_for_that_stream():
         taker.fill(9, stream=stream)
         slow.sync()
         assert contents(result) == bytes([7]) * MIB
+    """)
+
+
+def test_beside_an_endless_stream_it_neither_waits_nor_grows():
+    run("""
+        reader = device.create_stream()
+
+        def churn(count):
+            for number in range(count):
+                buffer = device.allocate(32 * MIB, stream=stream)
+                buffer.fill(number, stream=stream)
+                reader.wait(stream)
+                buffer.close(reader if number % 2 else None)
+                reader.sync()
+
+        churn(2)
+        with endless_stream():
+            churn(40)
+            assert vrampool.stats().peak_reserved <= 64 * MIB
     """)
 
 

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.skipif(not find_spec("rmm"), reason="RMM is not install
 PRELUDE = """
 import pytest, vrampool
 from support import KIB, MIB
+from support.endless import endless_stream
 assert vrampool.install("rmm")["rmm"].state == "pooled"
 import rmm
 from rmm.pylibrmm.stream import Stream
@@ -63,9 +64,30 @@ def test_a_block_is_reused_at_once_only_by_the_stream_that_freed_it():
         with cupy.cuda.Stream.from_external(second) as slow:
             cupy.RawKernel(source, "write_late")((1,), (1,), (cupy.uint64(start),))
         resource.deallocate(start, 8 * MIB, second)
-        taken = resource.allocate(8 * MIB, first)
-        assert taken != start or slow.done
-        second.synchronize()
+        resource.allocate(8 * MIB, first)
+        assert slow.done and vrampool.pool().reserved == 8 * MIB, "as after cudaFree"
+    """)
+
+
+def test_beside_an_endless_stream_it_neither_waits_nor_grows():
+    run("""
+        from rmm.pylibrmm.stream import DEFAULT_STREAM
+
+        resource, stream = rmm.mr.get_per_device_resource(0), Stream()
+        with endless_stream():
+            for _ in range(40):
+                rmm.DeviceBuffer(size=32 * MIB, stream=stream)
+                resource.deallocate(resource.allocate(32 * MIB, stream), 32 * MIB, DEFAULT_STREAM)
+                DEFAULT_STREAM.synchronize()
+            assert vrampool.stats().peak_reserved <= 64 * MIB
+    """)
+
+
+def test_replacing_the_pool_under_a_limit_warns():
+    run("""
+        vrampool.pool().limit = "1GiB"
+        with pytest.warns(RuntimeWarning, match="left rmm .* limit does not cover it"):
+            rmm.reinitialize()
     """)
 
 
