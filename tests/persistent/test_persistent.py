@@ -9,7 +9,7 @@ import numpy
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Stream, run_together, simulator
+from support import MIB, Stream, run_together, simulator
 
 import vrampool
 from vrampool import _core
@@ -180,6 +180,23 @@ def test_no_access_waits_for_an_unrelated_stream(pool):
     assert simulator.report().host_waits == host_waits
 
 
+def test_clearing_waits_for_no_unrelated_stream_and_keeps_the_block_from_unfinished_accesses(pool):
+    variable = vrampool.persistent("cleared", lambda: numpy.ones(8 * MIB, "uint8"))
+    busy, slow = Stream(held=True), Stream(held=True)
+    busy.fill(pool.allocate(8, busy), 0)
+    end, addresses = _core.Mark(0, busy.ptr), []
+    for stream in [slow, *[Stream()] * 20]:
+        with variable.on_device("rw", stream=stream) as array:
+            addresses.append(array._layout.ptr)
+            simulator.fill(addresses[-1], 8, 5, stream.ptr)
+        del array
+        variable.clear()
+    assert addresses[0] not in addresses[1:]
+    assert len(set(addresses)) <= 3
+    pool.allocate(64 * MIB, Stream())
+    assert not end.has_finished()
+
+
 @pytest.mark.parametrize("is_cleared", [True, False])
 def test_many_names_share_few_streams(monkeypatch, is_cleared):
     made, create_stream = [], _core.create_stream
@@ -191,7 +208,7 @@ def test_many_names_share_few_streams(monkeypatch, is_cleared):
         assert on_host(variable)[:2] == [number % 256, 1]
         if is_cleared:
             variable.clear()
-    assert len(made) <= 1
+    assert len(made) <= 2
 
 
 def test_a_stream_that_still_has_work_is_not_lent_for_another_copy(pool):

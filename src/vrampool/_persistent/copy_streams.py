@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Iterator
 
 from vrampool import _core
@@ -9,6 +10,12 @@ from vrampool._base.errors import Error
 
 # By device: each stream that is not lent, and the end of its work.
 _spare: dict[int, collections.deque[tuple[int, _core.Mark]]] = collections.defaultdict(collections.deque)
+
+
+@functools.cache
+def home_stream(device: int) -> int:
+    """The variables' blocks belong to it. A freed one so waits for its own users, and nobody waits for it."""
+    return _core.create_stream(device)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from vrampool._arrays.foreign_arrays import BYTE, is_tensor, layout_of, require_
 from vrampool._arrays.libraries import Library
 from vrampool._base.errors import BadType, Error
 from vrampool._base.layout import Layout, to_dtype
-from vrampool._persistent.copy_streams import idle_stream
+from vrampool._persistent.copy_streams import home_stream, idle_stream
 from vrampool._pool.buffer import Buffer
 from vrampool._transfer import in_flight
 from vrampool._transfer.copy import copy
@@ -22,7 +22,7 @@ _OWNER = _core.owner("persistent")
 
 
 class Mirrored:
-    """Not thread-safe. Its blocks name no stream, so whoever drops them last frees them safely."""
+    """Not thread-safe. Its block knows each stream that used it, so its last holder frees it safely."""
 
     def __init__(self, value: Any, device: int, *, on_host: bool, keep_value: bool) -> None:
         """Takes `value` to the side that is needed first."""
@@ -31,7 +31,8 @@ class Mirrored:
         self.uploads = self.downloads = 0
         self.order = _core.AccessOrder(device)
         self.device = device
-        block = Buffer(_core.pool(_core.Kind.device, device), layout.nbytes, None, _OWNER)
+        block = Buffer(_core.pool(_core.Kind.device, device), layout.nbytes, home_stream(device), _OWNER)
+        _core.Mark(device, home_stream(device)).wait_on_host()  # in a shortage, the pool makes that one wait
         self._layout = Layout.packed(block.ptr, shape, dtype)
         self._on_device = DeviceArray(block, self._layout, device)
         self._arrays: dict[Library, Any] = {}
@@ -65,6 +66,10 @@ class Mirrored:
         """`follower` is a second stream that the access may use."""
         if self.is_unrecorded:
             self._record_late()
+        if self._layout.nbytes:
+            _core.record_stream(self._layout.ptr, stream)
+            if follower is not None:
+                _core.record_stream(self._layout.ptr, follower)
         if reads and not self._device_is_current:
             with idle_stream(self.device) if stream is None else contextlib.nullcontext(stream) as copier:
                 self._upload(copier)

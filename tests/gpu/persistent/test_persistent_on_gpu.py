@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy
 import pytest
-from support import stall
+from support import MIB, stall
+from support.endless import endless_stream
 
 import vrampool
+from vrampool import _core
 
 EXAMPLE = Path(__file__).resolve().parents[3] / "examples" / "running_total.py"
 
@@ -82,3 +84,32 @@ def test_no_access_waits_for_an_unrelated_stream(torch):
         with variable.on_host("rw") as array:
             array += 1
     assert (busy.query(), array[0]) == (False, 4)
+
+
+def test_clearing_beside_an_endless_stream_neither_waits_nor_grows(cupy):
+    variable = vrampool.persistent("cleared", lambda: numpy.ones(32 * MIB, "uint8"))
+
+    def use_and_clear(count):
+        for _ in range(count):
+            with variable.on_device("rw", library="cupy") as array:
+                array += 1
+                assert array[-1].item() == 2
+            del array
+            variable.clear()
+
+    use_and_clear(1)
+    with endless_stream():
+        use_and_clear(20)
+        assert vrampool.stats().peak_reserved <= 100 * MIB
+        assert cupy.empty(256 * MIB, "uint8").size == 256 * MIB
+
+
+def test_many_names_share_few_streams(cupy, monkeypatch):
+    made, create_stream = [], _core.create_stream
+    monkeypatch.setattr(_core, "create_stream", lambda device: made.append(device) or create_stream(device))
+    for number in range(5000):
+        variable = vrampool.persistent(f"name{number}", lambda: numpy.ones(8))
+        with variable.on_device("r", library="cupy") as array:
+            assert array.size == 8
+        variable.clear()
+    assert len(made) <= 64
