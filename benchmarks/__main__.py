@@ -15,7 +15,18 @@ from pathlib import Path
 from . import peers, workloads
 from .card import Card
 from .report import GIB, Failure, Report
-from .sections import arrays, calls, drop_in, host_memory, recording, scale, thrust, traces, whole_programs
+from .sections import (
+    arrays,
+    calls,
+    drop_in,
+    host_memory,
+    recording,
+    scale,
+    sharing,
+    thrust,
+    traces,
+    whole_programs,
+)
 
 SECTIONS = {
     "calls": calls.run,
@@ -25,6 +36,7 @@ SECTIONS = {
     "traces": traces.run,
     "workloads": whole_programs.run,
     "recording": recording.run,
+    "sharing": sharing.run,
     "drop-in": drop_in.run,
     "scale": scale.run,
 }

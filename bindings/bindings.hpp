@@ -54,6 +54,7 @@ void bind_streams(nb::module_& module);
 void bind_host_memory(nb::module_& module);
 void bind_fallback(nb::module_& module);
 void bind_sharing(nb::module_& module);
+void bind_redirect(nb::module_& module);
 void bind_observers(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_cupy_hook(nb::module_& module);

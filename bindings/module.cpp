@@ -117,6 +117,7 @@ NB_MODULE(_core, module) {
   bind_host_memory(module);
   bind_fallback(module);
   bind_sharing(module);
+  bind_redirect(module);
   bind_observers(module);
   bind_dlpack(module);
   bind_cupy_hook(module);

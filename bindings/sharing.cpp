@@ -1,9 +1,97 @@
-// The two ends of sharing device memory with another process. _sharing/ carries the descriptors between them.
+// The two ends of sharing device memory with another process. _sharing/ makes the sockets and the handles.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/unique_ptr.h>
+
 #include "bindings.hpp"
-#include "sharing/borrowed.hpp"
-#include "sharing/loan.hpp"
+#include "sharing/borrower.hpp"
+#include "sharing/lender.hpp"
 
 namespace vrampool::python {
+namespace {
+
+Ticket ticket_of(const TicketWords& words) { return std::bit_cast<Ticket>(words); }
+
+void heed_signals() {
+  GilHeld held;
+  int result = 0;
+  park_at_exit([&] { result = PyErr_CheckSignals(); });
+  if (result < 0) nb::raise_python_error();
+}
+
+// For a sender of version 0.1.0, which names no pages and sends them all each time.
+class NamelessPages {
+ public:
+  explicit NamelessPages(int device) : pages_(device) {}
+  ~NamelessPages() {
+    if (use_) pages_.end_use(*use_);
+  }
+
+  void add(int descriptor, size_t size) { pages_.import(run_.emplace_back(run_.size(), size), descriptor); }
+  Address map() { return use_.emplace(pages_.begin_use(run_)).start(); }
+
+ private:
+  ImportedPages pages_;
+  std::vector<PageName> run_;
+  std::optional<ImportedPages::Use> use_;
+};
+
+void bind_lender(nb::module_& module) {
+  struct OwnLease {
+    Sends::Hold hold;
+    Address start;
+  };
+  nb::class_<OwnLease>(module, "OwnLease").def_ro("start", &OwnLease::start);
+  nb::class_<Lender>(module, "Lender")
+      .def_static("start", &Lender::start, nb::rv_policy::reference)
+      .def("lend",
+           [](Lender& lender, Address start, size_t size, Stream stream, uint64_t part) {
+             std::optional<Ticket> ticket = lender.lend(start, size, stream, part);
+             return ticket ? std::optional(std::bit_cast<TicketWords>(*ticket)) : std::nullopt;
+           })
+      .def(
+          "borrow",
+          [](Lender& lender, const TicketWords& words, int device, Stream stream) {
+            Ticket ticket = ticket_of(words);
+            return OwnLease{lender.sends.claim_here(ticket, device, stream), ticket.address};
+          },
+          WithoutGil())
+      .def("waive",
+           [](Lender& lender, const TicketWords& words) {
+             lender.sends.waive(ticket_of(words).send, ticket_of(words).tag);
+           })
+      .def("end_part", [](Lender& lender, uint64_t part) { lender.sends.end_part(part); })
+      .def("take_changed_parts", [](Lender& lender) { return lender.sends.take_changed_parts(); })
+      .def("await_changed_parts", [](Lender& lender) { lender.sends.await_changed_parts(); }, WithoutGil());
+}
+
+void bind_borrower(nb::module_& module) {
+  nb::class_<Borrower::Lease>(module, "Lease").def_ro("start", &Borrower::Lease::start);
+  nb::class_<Borrower>(module, "Borrower")
+      .def_static("start", [](int socket) { return Borrower::start(socket, heed_signals); })
+      .def(
+          "borrow",
+          [](Borrower& borrower, const TicketWords& ticket, int device, Stream stream) {
+            return borrower.borrow(ticket_of(ticket), device, stream);
+          },
+          WithoutGil())
+      .def("waive", [](Borrower& borrower, const TicketWords& ticket) { borrower.waive(ticket_of(ticket)); })
+      .def_prop_ro("has_lost_its_lender", &Borrower::has_lost_its_lender);
+
+  nb::class_<NamelessPages>(module, "NamelessPages")
+      .def(nb::init<int>())
+      .def("add", &NamelessPages::add, WithoutGil())
+      .def("map", &NamelessPages::map, WithoutGil());
+  nb::class_<ImportedSlab>(module, "ImportedSlab")
+      .def("__init__",
+           [](ImportedSlab* self, int device, nb::bytes handle) {
+             new (self) ImportedSlab(device, {handle.c_str(), handle.size()});
+           })
+      .def_ro("start", &ImportedSlab::start);
+}
+
+}  // namespace
+
 void bind_sharing(nb::module_& module) {
   module.attr("PAGE_SIZE") = kPageSize;
   module.def("pool_holding", [](Address inside) -> std::optional<PoolName> {
@@ -11,28 +99,17 @@ void bind_sharing(nb::module_& module) {
     if (!found) return std::nullopt;
     return PoolName{found->pool->setting().kind, found->pool->setting().device};
   });
+  module.def("device_block_at", [](Address inside) -> std::optional<std::pair<Address, size_t>> {
+    auto found = process.find(inside, Match::inside);
+    if (!found || found->pool->setting().kind != Kind::device) return std::nullopt;
+    return std::pair(found->block.start, found->block.size);
+  });
   module.def("is_on_mapped_pages", [](Address inside) {
     auto found = process.find(inside, Match::inside);
     return found && found->pool->setting().maps_pages;
   });
-  nb::class_<Loan>(module, "Loan")
-      .def(nb::init<PoolName, Address>())
-      .def_prop_ro("maps_pages", &Loan::maps_pages)
-      .def("export_page", &Loan::export_page)
-      .def("export_slab", [](const Loan& loan) {
-        auto [handle, slab] = loan.export_slab();
-        return std::pair(as_bytes(handle), slab);
-      });
-  nb::class_<BorrowedPages>(module, "BorrowedPages")
-      .def(nb::init<int, size_t>())
-      .def("add", &BorrowedPages::add, WithoutGil())
-      .def_ro("start", &BorrowedPages::start);
-  nb::class_<BorrowedSlab>(module, "BorrowedSlab")
-      .def("__init__",
-           [](BorrowedSlab* self, int device, nb::bytes handle) {
-             new (self) BorrowedSlab(device, {handle.c_str(), handle.size()});
-           })
-      .def_ro("start", &BorrowedSlab::start);
+  bind_lender(module);
+  bind_borrower(module);
 }
 
 }  // namespace vrampool::python

@@ -1,4 +1,4 @@
-// The sender's end of sharing device memory with another process.
+// Keeps a block from reuse while another process may use it.
 #pragma once
 
 #include "process/process.hpp"
@@ -7,34 +7,35 @@ namespace vrampool::core {
 
 class Loan {
  public:
-  Loan(PoolName pool, Address inside) : pool_(pool) {
-    static std::atomic<LoanTag> last_tag = 0;
-    auto lent = pool->begin_loan(inside, ++last_tag);
-    if (!lent) unknown_pointer(inside);
-    start_ = lent->first.start;
+  // Of the live block at this address. Unless it has a tag already, it takes this one.
+  static std::optional<Loan> begin(Pool& pool, Address inside, LoanTag tag) {
+    auto lent = pool.begin_loan(inside, tag);
+    return lent ? std::optional(Loan(pool, lent->first, lent->second)) : std::nullopt;
   }
-  Loan(const Loan&) = delete;
+  // None if the block has been freed, and all its loans have ended.
+  static std::optional<Loan> resume(Pool& pool, LoanTag tag) {
+    std::optional<Block> block = pool.resume_loan(tag);
+    return block ? std::optional(Loan(pool, *block, tag)) : std::nullopt;
+  }
+
+  Loan(Loan&& other) noexcept
+      : block(other.block), tag(other.tag), pool_(std::exchange(other.pool_, nullptr)) {}
   ~Loan() {
-    if (!process.is_forked()) pool_->end_loan(start_);
+    if (pool_ && !process.is_forked()) pool_->end_loan(block.start);
   }
 
-  bool maps_pages() const { return pool_->setting().maps_pages; }
-
-  int export_page(Address start) const {
-    DeviceScope scope(process.driver(), pool_.device);
-    return process.driver().export_page(start);
+  Pool& pool() const { return *pool_; }
+  bool covers(Address start, size_t size) const {
+    return start - block.start < block.size && size <= block.size - (start - block.start);
   }
 
-  // The handle of the block's slab, and where that starts.
-  std::pair<std::string, Address> export_slab() const {
-    DeviceScope scope(process.driver(), pool_.device);
-    Address slab = process.driver().locate(start_).range_start;
-    return {process.driver().export_slab(slab), slab};
-  }
+  const Block block;
+  const LoanTag tag;
 
  private:
-  PoolName pool_;
-  Address start_;
+  Loan(Pool& pool, Block lent, LoanTag its_tag) : block(lent), tag(its_tag), pool_(&pool) {}
+
+  Pool* pool_;
 };
 
 }  // namespace vrampool::core

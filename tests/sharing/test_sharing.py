@@ -1,153 +1,350 @@
 """Lending device memory to another process, on the simulated device."""
 
-import multiprocessing
-import time
+import ctypes
+import os
+import random
+import signal
+import subprocess
+import sys
+import weakref
+from pathlib import Path
 
 import numpy
 import pytest
 from support import MIB, Stream, run_python, simulator
+from support.children import Child, drop, eventually, held
 
 import vrampool
 from vrampool import _core
-from vrampool._sharing import borrower, lender
+from vrampool._sharing import borrower, lender, tickets
 
 
-def lend(pool, buffer, offset=0, stream=0):
-    return lender.lend(pool._native, buffer.ptr + offset, buffer.nbytes - offset, stream)
+def lend(buffer, offset=0, stream=0, owner=None):
+    return lender.lend(buffer.ptr + offset, buffer.nbytes - offset, stream, owner)
 
 
-def last_bytes(borrowed, ticket):
-    result = numpy.empty(4, "uint8")
-    _core.copy_and_wait(0, result.ctypes.data, borrowed.ptr + ticket.size - 4, 4, 0)
+def filled(pool, size, ending):
+    buffer = pool.allocate(size, stream=0)
+    buffer.write(ending, size - len(ending))
+    return buffer
+
+
+def open_unread(ticket, name="first"):
+    held[name] = borrower.borrow(ticket, 0), ticket.offer.size
+
+
+def receive(ticket, name="first"):
+    open_unread(ticket, name)
+    return read(name)
+
+
+def read(name="first"):
+    (borrowed, size), result = held[name], numpy.empty(4, "uint8")
+    _core.copy_and_wait(0, result.ctypes.data, borrowed.ptr + size - 4, 4, 0)
     return result.tobytes()
 
 
-def receive(pipe):
-    held = None
-    while (order := pipe.recv()) != "exit":
-        if order == "drop":
-            held = None
-        elif order != "read":
-            try:
-                ticket, held = order, borrower.borrow(order, 0)
-            except vrampool.Error as error:
-                pipe.send(str(error))
-                continue
-        pipe.send(held and last_bytes(held, ticket))
+def mapped_bytes():
+    return simulator.report().mapped_bytes
+
+
+def await_empty(pool):
+    eventually(lambda: pool.free_unused().reserved == 0)
 
 
 @pytest.fixture
-def child():
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=receive, args=(theirs,), daemon=True)
-    process.start()
-    theirs.close()
-
-    def ask(order):
-        ours.send(order)
-        return ours.recv()
-
-    ask.process = process
-    yield ask
-    process.kill()
-    process.join()
-
-
-def wait_until_nothing_is_pending(pool):
-    deadline = time.monotonic() + 60
-    while pool.stats().pending and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return pool.free_unused()
+def child(pool):
+    with Child() as started:
+        yield started
 
 
 @pytest.mark.parametrize("ending", ["drop", "kill"])
 def test_a_stitched_block_outlives_its_free_until_the_child_is_done(pool, child, ending):
     spacers = [pool.allocate(100 * MIB) for _ in range(6)][::2]
-    stitched = pool.allocate(290 * MIB + 4, stream=0)
-    stitched.write(b"lent", 290 * MIB)
-    assert child(lend(pool, stitched, offset=5 * MIB + 3)) == b"lent"
+    stitched = filled(pool, 290 * MIB + 4, b"lent")
+    assert child(receive, lend(stitched, offset=5 * MIB + 3)) == b"lent"
     del spacers, stitched
     assert (pool.free_unused().in_use, pool.stats().pending) == (0, 290 * MIB + 512)
-    pool.allocate(290 * MIB + 4, stream=0).write(b"mine", 290 * MIB)
-    assert child("read") == b"lent"
-    child("drop") if ending == "drop" else child.process.kill()
-    assert wait_until_nothing_is_pending(pool).reserved == 0
+    filled(pool, 290 * MIB + 4, b"mine")
+    assert child(read) == b"lent"
+    child(drop) if ending == "drop" else child.kill()
+    await_empty(pool)
 
 
 def test_the_child_sees_the_work_that_was_queued_before_the_send(pool, child):
     slow = Stream(held=True)
     slow.fill(buffer := pool.allocate(8, slow), 6)
-    assert child(lend(pool, buffer, stream=slow.ptr)) == b"\6" * 4
+    child(mapped_bytes)
+    child.ask(receive, lend(buffer, stream=slow.ptr))
+    assert not child.has_answered(0.3)
+    slow.resume()
+    assert child.answer() == b"\6" * 4
     buffer.write(b"more", 4)
-    assert child("read") == b"more"
+    assert child(read) == b"more"
+
+
+def test_pages_stay_mapped_until_the_sender_gives_them_up(pool, child):
+    buffer = filled(pool, 24 * MIB, b"once")
+    assert child(receive, lend(buffer)) == b"once"
+    child(drop)
+    mapped = child(mapped_bytes)
+    assert mapped >= buffer.nbytes
+    child(simulator_refuses_everything, True)  # so it can only use what it has
+    child(open_unread, lend(buffer, offset=9 * MIB))
+    child(simulator_refuses_everything, False)
+    assert child(read) == b"once"
+    child(drop)
+    assert child(mapped_bytes) == mapped
     buffer.free()
-    child("drop")
-    assert wait_until_nothing_is_pending(pool).reserved == 0
+    assert pool.free_unused().reserved == child(mapped_bytes) == 0
 
 
-def test_a_ticket_works_in_its_own_process_until_it_is_given_back(pool):
-    with pool.allocate(8) as buffer:
-        ticket, address = lend(pool, buffer), buffer.ptr
-    first = borrower.borrow(ticket, 0)
+def simulator_refuses_everything(refuses):
+    simulator.fail_calls(0, 1000 if refuses else 0, True)
+
+
+def test_a_stale_mapping_is_never_read_as_a_later_block(pool, child):
+    draws, buffers, received = random.Random(0), {}, {}
+    for step in range(400):
+        name, action = draws.randrange(12), draws.random()
+        if action < 0.35:
+            size = draws.choice([draws.randint(4, MIB), draws.randint(MIB, 70 * MIB)])
+            buffers[name] = filled(pool, size, b"%04d" % step), b"%04d" % step
+        elif action < 0.65 and name in buffers:
+            received[name] = buffers[name][1]
+            assert child(receive, lend(buffers[name][0]), name) == received[name]
+        elif action < 0.8 and name in received:
+            assert child(read, name) == received.pop(name)
+            child(drop, name)
+        elif action < 0.9:
+            buffers.pop(name, None)
+        else:
+            pool.free_unused()
+    assert {name: child(read, name) for name in received} == received
+    buffers.clear()
+    child(drop)
+    assert pool.free_unused().reserved == child(mapped_bytes) == 0
+
+
+def test_a_ticket_opens_again_and_in_several_receivers_while_its_block_lives(pool, child):
+    ticket = lend(buffer := filled(pool, 8, b"lent"))
+    with Child() as other:
+        assert child(receive, ticket) == b"lent"
+        child(drop)
+        assert other(receive, ticket) == b"lent"
+        buffer.free()
+        assert child(receive, ticket) == b"lent"
+        other(drop)
+        assert pool.free_unused().pending == 512
+    child(drop)
+    await_empty(pool)
+    later = filled(pool, 8, b"mine")
+    assert later.ptr == ticket.offer.address
+    with pytest.raises(vrampool.Error, match="freed it since"):
+        child(receive, ticket)
+
+
+def test_a_ticket_works_in_its_own_process(pool):
+    slow, other = Stream(held=True), Stream()
+    with pool.allocate(8, slow) as buffer:
+        slow.fill(buffer, 6)
+        ticket, address = lend(buffer, stream=slow.ptr), buffer.ptr
+        first = borrower.borrow(ticket, 0, lambda: other.ptr)
+        other.copy(copy := pool.allocate(8, other), buffer)
     assert first.ptr == borrower.borrow(ticket, 0).ptr == address
     del first
-    assert pool.stats().pending == 0
-    with pytest.raises(vrampool.Error, match="given back since"):
+    assert copy.read() == b"\6" * 8
+    eventually(lambda: pool.stats().pending == 0)
+    with pytest.raises(vrampool.Error, match="freed it since"):
         borrower.borrow(ticket, 0)
 
 
-def test_a_sender_that_has_exited_is_named():
+def test_a_waived_send_keeps_nothing(pool, child):
+    child(borrower.waive, lend(pool.allocate(8)))
+    await_empty(pool)
+
+
+class Owner:
+    pass
+
+
+def test_a_part_of_a_block_is_kept_for_its_receivers_and_no_longer(pool, child):
+    segment, owner = filled(pool, MIB, b"part"), Owner()
+    ticket, is_alive = lend(segment, 4096, owner=owner), weakref.ref(owner)
+    assert child(receive, ticket) == b"part"
+    child(drop)
+    vrampool.free_unused()
+    assert child(receive, ticket) == b"part"  # though nothing has been keeping it
+    vrampool.free_unused()
+    del owner
+    assert is_alive()
+    child(drop)
+    eventually(lambda: not is_alive())
+    with pytest.raises(vrampool.Error, match="freed it since"):
+        child(receive, ticket)
+
+
+def hold_the_gil_until(path):
+    ctypes.PyDLL(None).open(os.fsencode(path), os.O_RDONLY)
+
+
+def receive_and_say(ticket, path):
+    result = receive(ticket)
+    Path(path).write_text("")
+    return result
+
+
+def test_neither_side_needs_the_gil_to_answer_the_other(pool, child, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    child.ask(receive_and_say, lend(filled(pool, 8 * MIB, b"lent")), pipe)
+    hold_the_gil_until(pipe)
+    assert child.answer() == b"lent"
+    child(drop)
+
+    os.mkfifo(pipe := tmp_path / "another")
+    maps = Path(f"/proc/{child.process.pid}/maps")
+    shared_before = maps.read_text().count("memfd")
+    child.ask(hold_the_gil_until, pipe)
+    assert not child.has_answered(0.1)
+    pool.free_unused()
+    assert maps.read_text().count("memfd") < shared_before
+    pipe.write_text("")
+
+
+def test_a_stopped_receiver_holds_up_a_trim_for_a_bounded_time(pool, child):
+    assert child(receive, lend(filled(pool, 8 * MIB, b"lent"))) == b"lent"
+    child(drop)
+    os.kill(child.process.pid, signal.SIGSTOP)
+    assert pool.free_unused().reserved == 0
+    later = filled(pool, 8 * MIB, b"next")
+    os.kill(child.process.pid, signal.SIGCONT)
+    assert child(receive, lend(later)) == b"next"
+
+
+def make_and_lend():
+    held["lent"] = filled(vrampool.pool(), 8, b"lent")
+    return lend(held["lent"])
+
+
+def test_what_is_open_outlives_its_sender_and_the_rest_names_it(child):
+    with Child() as sender:
+        first, second = sender(make_and_lend), sender(make_and_lend)
+        assert child(receive, first) == b"lent"
+    for _ in range(2):
+        with pytest.raises(vrampool.Error, match="shared GPU memory: its sender has exited"):
+            child(receive, second, "second")
+    assert child(read) == b"lent"
+    child(drop)
+    eventually(lambda: child(mapped_bytes) == 0)
+    Path(first.sender.socket_file).unlink(missing_ok=True)
+
+
+def test_a_sender_that_exits_leaves_no_file():
     code = """
         import vrampool
-        from vrampool._sharing import lender
+        from vrampool._sharing import lender, tickets
         buffer = vrampool.pool().allocate(8)
-        print(tuple(lender.lend(vrampool.pool()._native, buffer.ptr, 8, 0)))
+        print(tickets.encode(lender.lend(buffer.ptr, 8, 0)).hex())
     """
-    ticket = lender.wire.Ticket(*eval(run_python(code).stdout))
-    with pytest.raises(vrampool.Error, match="its sender has exited"):
+    ticket = tickets.decode(bytes.fromhex(run_python(code).stdout))
+    assert not Path(ticket.sender.socket_file).exists()
+    with pytest.raises(RuntimeError, match="its sender has exited"):
         borrower.borrow(ticket, 0)
+    elsewhere = ticket._replace(sender=ticket.sender._replace(machine=ticket.sender.machine ^ 1))
+    with pytest.raises(vrampool.Error, match="on another machine"):
+        borrower.borrow(elsewhere, 0)
 
 
-def test_another_user_is_refused(pool, monkeypatch):
-    ticket = lend(pool, buffer := pool.allocate(8))
-    with monkeypatch.context() as patched, lender.wire.new_socket() as connection:
-        patched.setattr("os.geteuid", lambda: -1)  # so the peer's own id is another user's
-        connection.connect(ticket.lender)
-        assert connection.recv(1) == b""
-    assert borrower.borrow(ticket, 0).ptr == buffer.ptr
+def test_every_damaged_byte_is_noticed(pool):
+    data = tickets.encode(ticket := lend(pool.allocate(8)))
+    assert tickets.decode(data) == ticket
+    for at in range(len(data)):
+        for damaged in (data[:at], data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]):
+            with pytest.raises(vrampool.Error, match="damaged"):
+                tickets.decode(damaged)
+    with pytest.raises(vrampool.Error, match="damaged"):
+        borrower.borrow(ticket._replace(offer=ticket.offer._replace(size=513)), 0)
+    borrower.waive(ticket)
 
 
-def test_a_failed_export_ends_no_other_loan(pool, child, monkeypatch):
-    kept = pool.allocate(8 * MIB, stream=0)
-    kept.write(b"lent", 8 * MIB - 4)
-    assert child(lend(pool, kept)) == b"lent"
-    kept.free()
-    monkeypatch.setattr(lender, "_export_pages", lambda *arguments: open("/no such file"))  # noqa: SIM115
-    assert "No such file" in child(lend(pool, pool.allocate(8)))
-    pool.allocate(8 * MIB, stream=0).write(b"mine", 8 * MIB - 4)
-    assert child("read") == b"lent"
-    child("drop")
-    assert wait_until_nothing_is_pending(pool).reserved == 0
+@pytest.mark.parametrize(
+    ("preparation", "outcome"),
+    [("true", "opened"), ("mount -t tmpfs tmpfs /dev/shm", "in another network namespace")],
+)
+def test_a_receiver_in_another_network_namespace_works_or_is_told_why_not(pool, preparation, outcome):
+    apart = ["sh", "-c", f'unshare -Urnm sh -c \'{preparation} && exec "$@"\' sh "$@"', "sh"]
+    if subprocess.run([*apart, "true"], capture_output=True).returncode:
+        pytest.skip("this machine allows no user namespaces")
+    ticket = lend(pool.allocate(8))
+    code = "from vrampool._sharing import borrower, tickets\n"
+    code += f"borrower.borrow(tickets.decode({tickets.encode(ticket)!r}), 0); print('opened')"
+    result = subprocess.run([*apart, sys.executable, "-c", code], capture_output=True, text=True)
+    assert outcome in result.stdout + result.stderr.rpartition("CantOpen:")[2]
+    borrower.waive(ticket)
+    await_empty(pool)
+
+
+def test_another_users_sender_is_refused(pool, monkeypatch):
+    ticket = lend(pool.allocate(8))
+    monkeypatch.setattr("os.geteuid", lambda: -1)  # so the peer's own id is another user's
+    with pytest.raises(vrampool.Error, match="another user"):
+        borrower.connect(ticket.sender.abstract_socket)
+    borrower.waive(ticket)
+
+
+def test_a_failure_on_either_side_ends_no_other_loan_and_can_be_tried_again(pool, child):
+    assert child(receive, lend(filled(pool, 8 * MIB, b"lent"))) == b"lent"
+    ticket = lend(second := filled(pool, 8 * MIB, b"next"))
+    for refuse in (simulator_refuses_everything, lambda on: child(simulator_refuses_everything, on)):
+        refuse(True)
+        with pytest.raises(vrampool.Error):
+            child(receive, ticket, "second")
+        refuse(False)
+    filled(pool, 8 * MIB, b"mine")
+    assert (child(read), child(receive, ticket, "second")) == (b"lent", b"next")
+    second.free()
+    child(drop)
+    await_empty(pool)
+
+
+def write_slowly():
+    held["stream"] = Stream(held=True)
+    simulator.fill(held["first"][0].ptr, 8, 7, held["stream"].ptr)
+
+
+def resume():
+    held["stream"].resume()
+
+
+def test_a_drop_waits_for_no_other_stream_but_the_block_does(pool, child):
+    kept, buffer = filled(pool, 8, b"kept"), filled(pool, 8, b"lent")
+    child(receive, lend(kept), "kept")
+    child(receive, lend(buffer))
+    buffer.free()
+    child(write_slowly)
+    child(drop, "first")
+    assert pool.free_unused().pending == 512
+    child(resume)
+    eventually(lambda: pool.stats().pending == 0)
 
 
 def test_a_receiver_finishes_its_work_before_it_exits(pool):
     buffer = pool.allocate(8)
     code = f"""
         from support import Stream, simulator
-        from vrampool._sharing import borrower, wire
-        held = borrower.borrow(wire.Ticket(*{tuple(lend(pool, buffer))}), 0)
+        from vrampool._sharing import borrower, tickets
+        held = borrower.borrow(tickets.decode({tickets.encode(lend(buffer))!r}), 0)
         simulator.fill(held.ptr, 8, 7, Stream(held=True).ptr)
     """
     run_python(code)
     assert buffer.read() == b"\7" * 8
     buffer.free()
-    assert wait_until_nothing_is_pending(pool).reserved == 0
+    await_empty(pool)
 
 
 def test_memory_that_is_dropped_in_a_capture_stays_for_the_graph(pool):
     stream = Stream()
-    borrowed = borrower.borrow(lend(pool, pool.allocate(8)), 0, lambda: stream.ptr)
+    borrowed = borrower.borrow(lend(pool.allocate(8)), 0, lambda: stream.ptr)
     simulator.begin_capture(stream.ptr)
     del borrowed
     graph = simulator.end_capture(stream.ptr)

@@ -1,179 +1,103 @@
 """The receiving side. It needs no `install()`, and uses no pool of its own."""
 
-import atexit
 import contextlib
-import functools
-import itertools
-import multiprocessing.util
+import errno
 import os
+import socket
+import struct
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 from vrampool import _core
-from vrampool._base.errors import Error
-from vrampool._sharing import lender, wire
+from vrampool._base.errors import Error, OutOfMemoryError
+from vrampool._sharing.leases import Borrowed
+from vrampool._sharing.lender import own_lender
+from vrampool._sharing.tickets import CantOpen, Sender, Ticket
+
+# They stay connected for as long as their senders live, with the pages that they have mapped.
+_borrowers: dict[Sender, _core.Borrower] = {}
+_connecting = threading.RLock()
+_borrowed: weakref.WeakValueDictionary[Ticket, Borrowed] = weakref.WeakValueDictionary()
 
 
-class _Connection:
-    def __init__(self, address: str) -> None:
-        self.socket = wire.new_socket()
-        weakref.finalize(self, self.socket.close).atexit = False
-        self.socket.connect(address)
-        if not wire.is_same_user(self.socket):
-            raise Error("the sender belongs to another user")
-        self._asking = threading.Lock()
-        self._numbers = itertools.count()
-
-    def ask(self, **request: Any) -> tuple[dict[str, Any], list[int]]:
-        with self._asking:
-            wire.send(self.socket, request | {"number": (number := next(self._numbers))})
-            answer, descriptors = wire.receive(self.socket)
-            while answer["to"] != number:  # of a request that Ctrl-C cut short
-                wire.close_all(descriptors)
-                answer, descriptors = wire.receive(self.socket)
-        if "error" in answer:
-            raise Error(answer["error"])
-        return answer, descriptors
-
-    def give_back(self, lease: int) -> None:
-        with contextlib.suppress(OSError):  # the pages outlive their lender
-            wire.send(self.socket, {"do": "give back", "lease": lease})
-
-
-@dataclass
-class _Lease:
-    device: int
-    mapping: object
-    end: Callable[[], None]
-    current_stream: Callable[[], int]
-    graphs: _core.Graphs | None = None  # those that were being captured when it was dropped
-
-
-class Borrowed:
-    """Device memory at `ptr`, valid while this object lives."""
-
-    def __init__(self, ptr: int, lease: _Lease) -> None:
-        self.ptr = ptr
-        weakref.finalize(self, _drop, lease).atexit = False
-        _wait_at_exit(lease.device)
-
-
-_connections: weakref.WeakValueDictionary[str, _Connection] = weakref.WeakValueDictionary()
-# So that tensors which share a storage in the sender share addresses here.
-_borrowed: weakref.WeakValueDictionary[tuple[str, int, int, int], Borrowed] = weakref.WeakValueDictionary()
-_dropped: deque[_Lease] = deque()
-_lease_numbers = itertools.count()
-
-
-def borrow(ticket: wire.Ticket, device: int, current_stream: Callable[[], int] = lambda: 0) -> Borrowed:
-    """`current_stream` is asked when the memory is dropped, since it may be in an unannounced capture."""
-    _give_back_dropped()
+def borrow(ticket: Ticket, device: int, current_stream: Callable[[], int] = lambda: 0) -> Borrowed:
+    """Work on the current stream follows the sender's. It is asked for again when the memory is dropped."""
     try:
-        if offer := lender.claim_own(ticket):
-            offer.written.wait_on_host()
-            return Borrowed(ticket.address, _Lease(device, offer, lambda: None, current_stream))
-        return _borrow_from_other(ticket, device, current_stream)
-    except OSError as error:
-        raise Error(
-            f"can't open shared GPU memory: its sender has exited, or is on another machine ({error})"
-        ) from None
+        lease = _way_to(ticket.sender).borrow(ticket.offer, device, current_stream())
+    except (CantOpen, OutOfMemoryError):
+        raise
     except Error as error:
-        raise type(error)(f"can't open shared GPU memory: {error}") from None
-
-
-def _borrow_from_other(ticket: wire.Ticket, device: int, current_stream: Callable[[], int]) -> Borrowed:
-    connection = _connections.get(ticket.lender) or _connections.setdefault(
-        ticket.lender, _Connection(ticket.lender)
-    )
-    number, key = next(_lease_numbers), (ticket.lender, ticket.address, ticket.size, device)
-    # Looked up before the claim: the lender can't reuse the address while this one lives.
-    borrowed = _borrowed.get(key)
-    with contextlib.ExitStack() as unless_kept:
-        unless_kept.callback(connection.give_back, number)
-        layout, _ = connection.ask(do="claim", lease=number, token=ticket.token)
-        if borrowed is None:
-            mapping = _map(connection, number, layout, device)
-            lease = _Lease(device, mapping, lambda: connection.give_back(number), current_stream)
-            borrowed = _borrowed[key] = Borrowed(mapping.start + layout["offset"], lease)
-            unless_kept.pop_all()
+        raise CantOpen(str(error)) from None
+    borrowed = Borrowed(lease.start, device, lease, ticket.sender, current_stream)
+    _borrowed.setdefault(ticket.for_any_send(), borrowed)
     return borrowed
 
 
-def _map(
-    connection: _Connection, lease: int, layout: dict[str, Any], device: int
-) -> _core.BorrowedPages | _core.BorrowedSlab:
-    if "slab" in layout:
-        return _core.BorrowedSlab(device, bytes.fromhex(layout["slab"]))
-    pages = _core.BorrowedPages(device, layout["pages"])
-    for first in range(0, layout["pages"], wire.MOST_DESCRIPTORS):
-        _, descriptors = connection.ask(do="export", lease=lease, first=first)
-        try:
-            for descriptor in descriptors:
-                pages.add(descriptor)
-        finally:
-            wire.close_all(descriptors)
-    return pages
+def waive(ticket: Ticket, current_stream: Callable[[int], int] = lambda device: 0) -> None:
+    """Ends a send that won't be opened. If its memory is open already, later work follows the sender's."""
+    with contextlib.suppress(Error):  # what is open outlives its sender
+        way = _way_to(ticket.sender)
+        if borrowed := _borrowed.get(ticket.for_any_send()):
+            way.borrow(ticket.offer, borrowed.device, current_stream(borrowed.device))
+        else:
+            way.waive(ticket.offer)
 
 
-def _drop(lease: _Lease) -> None:
-    if _core.is_forked():
-        return
-    _dropped.append(lease)
-    with contextlib.suppress(Error):
-        _core.notice_capture(lease.current_stream())
-        lease.graphs = _core.Graphs()
-        _give_back_dropped()
+def is_borrowed(address: int) -> bool:
+    return any(0 <= address - held.ptr < ticket.offer.size for ticket, held in list(_borrowed.items()))
 
 
-def _give_back_dropped() -> None:
-    """What a capture or a graph still needs stays for later."""
-    for _ in range(0 if _core.is_forked() else len(_dropped)):
-        try:
-            lease = _dropped.popleft()
-        except IndexError:  # another thread is at it too
-            return
-        is_idle = False
-        try:
-            with contextlib.suppress(Error):
-                _core.notice_capture(lease.current_stream())
-                if lease.graphs is not None and lease.graphs.are_gone():
-                    _core.Mark(lease.device, None).wait_on_host()
-                    is_idle = True
-        finally:
-            if not is_idle:
-                _dropped.append(lease)
-        if is_idle:
-            lease.mapping = None
-            lease.end()
+def _way_to(sender: Sender) -> _core.Lender | _core.Borrower:
+    if lender := own_lender(sender):
+        return lender
+    with _connecting:
+        if sender not in _borrowers or _borrowers[sender].has_lost_its_lender:
+            for lost in [known for known, borrower in _borrowers.items() if borrower.has_lost_its_lender]:
+                del _borrowers[lost]
+            _borrowers[sender] = _core.Borrower.start(_connect_to(sender).detach())
+        return _borrowers[sender]
 
 
-@functools.cache
-def _wait_at_exit(device: int) -> None:
-    """Exiting ends the loans, and the lender may then reuse memory that a queued kernel is about to write."""
+def _connect_to(sender: Sender) -> socket.socket:
+    try:
+        with contextlib.suppress(ConnectionRefusedError):
+            return connect(sender.abstract_socket)
+        return connect(sender.socket_file)
+    except OSError as error:
+        raise CantOpen(_why_unreachable(sender, error)) from None
 
-    def wait() -> None:
-        with contextlib.suppress(Error):
-            _core.Mark(device, None).wait_on_host()
 
-    def wait_in_worker(_: object = None) -> None:
-        multiprocessing.util.Finalize(None, wait, exitpriority=-100)
+def _why_unreachable(sender: Sender, error: OSError) -> str:
+    here = Sender.new()
+    if error.errno not in (errno.ECONNREFUSED, errno.ENOENT):
+        return f"its sender can't be reached ({error.strerror})"
+    if sender.machine != here.machine:
+        return "its sender is on another machine"
+    if error.errno == errno.ECONNREFUSED or sender.network == here.network:
+        return "its sender has exited"
+    return (
+        "its sender is in another network namespace and does not share /dev/shm with this one, or has exited"
+    )
 
-    atexit.register(wait)
-    # Some workers leave through os._exit, and clear their finalisers after unpickling their arguments.
-    wait_in_worker()
-    multiprocessing.util.register_after_fork(_wait_at_exit, wait_in_worker)
+
+def connect(address: str) -> socket.socket:
+    with contextlib.ExitStack() as unless_connected:
+        connection = unless_connected.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        connection.setblocking(False)  # a stopped sender's backlog may be full
+        connection.connect(address)
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+        if struct.unpack("iII", credentials)[1] != os.geteuid():
+            raise CantOpen("its sender belongs to another user")
+        unless_connected.pop_all()
+    return connection
 
 
 def _forget_in_child() -> None:
-    """A child's copy of a socket would keep the loans going after this process has exited."""
-    for connection in list(_connections.values()):
-        connection.socket.close()
-    _connections.clear()
+    global _connecting
+    _connecting = threading.RLock()
+    _borrowers.clear()
+    _borrowed.clear()
 
 
-_core.add_provider(_core.Cost.cache, lambda device: _give_back_dropped())
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,136 +1,115 @@
-"""The sending side: tickets, and the threads that honour them."""
+"""The sending side."""
 
 import contextlib
+import functools
+import itertools
 import os
-import secrets
 import socket
 import threading
-import time
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 from vrampool import _core
 from vrampool._base.errors import Error
-from vrampool._sharing import wire
+from vrampool._sharing.exiting import at_any_exit
+from vrampool._sharing.tickets import Offer, Sender, Ticket
 
 
-@dataclass
-class Offer:
-    """Dropping its last reference ends the loan."""
+class _Parts:
+    """Keeps the owner of a part of a block alive while a receiver holds it, or is yet to."""
 
-    ticket: wire.Ticket
-    loan: _core.Loan
-    written: _core.Mark
+    def __init__(self, native: _core.Lender) -> None:
+        self._native = native
+        self._lock = threading.RLock()  # the collector may allocate, and so ask for memory back
+        self._new_numbers = itertools.count(1)
+        self._numbers: dict[tuple[int, int], int] = {}
+        self._owners: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._kept: dict[int, object] = {}
+        threading.Thread(target=self._watch, name="vrampool lender", daemon=True).start()
+        _core.add_provider(_core.Cost.cache, lambda device: self._catch_up())
 
+    def lend(self, address: int, size: int, stream: int, owner: object) -> list[int] | None:
+        with self._lock:
+            if (key := (id(owner), address)) not in self._numbers:
+                self._numbers[key] = next(self._new_numbers)
+                self._owners[self._numbers[key]] = owner
+                weakref.finalize(owner, self._end, key).atexit = False
+            offer = self._native.lend(address, size, stream, self._numbers[key])
+        self._catch_up()
+        return offer
 
-class _Lender:
-    def __init__(self) -> None:
-        self.address = f"\0vrampool-{secrets.token_hex(16)}"  # abstract, so that no file is left behind
-        self.unclaimed: dict[str, Offer] = {}
-        self.offers: weakref.WeakValueDictionary[str, Offer] = weakref.WeakValueDictionary()
-        self.sockets = {listener := wire.new_socket()}
-        listener.bind(self.address)
-        listener.listen()
-        threading.Thread(target=self._accept, args=(listener,), name="vrampool lender", daemon=True).start()
+    def _end(self, key: tuple[int, int]) -> None:
+        if not _core.is_forked():
+            self._native.end_part(self._numbers.pop(key))
 
-    def claim(self, token: str) -> Offer:
-        """A ticket may be shown again for as long as someone still holds its block."""
-        if offer := self.unclaimed.pop(token, None) or self.offers.get(token):
-            return offer
-        raise Error("it was received before, and has been given back since: send it again")
+    def _catch_up(self) -> None:
+        dropped_after_the_lock = []
+        with self._lock:
+            for number, is_held in self._native.take_changed_parts():
+                dropped_after_the_lock.append(self._kept.pop(number, None))
+                if is_held:
+                    self._kept[number] = self._owners.get(number)
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _watch(self) -> None:
         while True:
-            try:
-                connection, _ = listener.accept()
-            except OSError:  # such as too many open files, which may pass
-                time.sleep(0.1)
-                continue
-            connection.settimeout(None)
-            self.sockets.add(connection)
-            threading.Thread(
-                target=self._serve, args=(connection,), name="vrampool lender", daemon=True
-            ).start()
-
-    def _serve(self, connection: socket.socket) -> None:
-        """The loans last until the borrower has gone, whatever else fails: it still has the pages mapped."""
-        held: dict[int, Offer] = {}
-        with connection, contextlib.suppress(ConnectionError):
-            while wire.is_same_user(connection):
-                request: dict[str, Any] = {}
-                try:
-                    request, descriptors = wire.receive(connection)
-                    wire.close_all(descriptors)
-                    self._answer(connection, request, held)
-                except ConnectionError:
-                    raise
-                except Exception as error:
-                    with contextlib.suppress(OSError):
-                        wire.send(connection, {"to": request.get("number"), "error": str(error)})
-        self.sockets.discard(connection)
-
-    def _answer(self, connection: socket.socket, request: dict[str, Any], held: dict[int, Offer]) -> None:
-        if request["do"] == "claim":
-            offer = held[request["lease"]] = self.claim(request["token"])
-            offer.written.wait_on_host()
-            wire.send(connection, {"to": request["number"], **_describe(offer)})
-        elif request["do"] == "export":
-            _export_pages(connection, held[request["lease"]], request["first"], request["number"])
-        else:
-            held.pop(request["lease"], None)
+            self._native.await_changed_parts()
+            self._catch_up()
 
 
-def _pages_of(ticket: wire.Ticket) -> range:
-    return range(
-        ticket.address - ticket.address % _core.PAGE_SIZE, ticket.address + ticket.size, _core.PAGE_SIZE
-    )
+class Lender:
+    def __init__(self) -> None:
+        self.sender = Sender.new()
+        listeners = [_listen(self.sender.abstract_socket)]
+        with contextlib.suppress(OSError):  # then other network namespaces are told why they can't connect
+            listeners.append(_listen(self.sender.socket_file))
+            at_any_exit(functools.partial(Path(self.sender.socket_file).unlink, missing_ok=True))
+        self.native = _core.Lender.start([listener.detach() for listener in listeners])
+
+    @functools.cached_property
+    def parts(self) -> _Parts:
+        return _Parts(self.native)
 
 
-def _describe(offer: Offer) -> dict[str, object]:
-    if offer.loan.maps_pages:
-        pages = _pages_of(offer.ticket)
-        return {"pages": len(pages), "offset": offer.ticket.address - pages.start}
-    handle, start = offer.loan.export_slab()
-    return {"slab": handle.hex(), "offset": offer.ticket.address - start}
+def _listen(address: str) -> socket.socket:
+    with contextlib.ExitStack() as unless_listening:
+        listener = unless_listening.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+        unless_listening.pop_all()
+    return listener
 
 
-def _export_pages(connection: socket.socket, offer: Offer, first: int, number: int) -> None:
-    descriptors: list[int] = []
-    try:
-        for page in _pages_of(offer.ticket)[first : first + wire.MOST_DESCRIPTORS]:
-            descriptors.append(offer.loan.export_page(page))
-        wire.send(connection, {"to": number}, descriptors)
-    finally:
-        wire.close_all(descriptors)
+_lender: Lender | None = None
+_starting = threading.RLock()
 
 
-_lender: _Lender | None = None
-_starting = threading.Lock()
+def lend(address: int, size: int, stream: int, owner_of_part: object = None) -> Ticket:
+    """The receiver's work follows what is queued on `stream`.
 
-
-def lend(pool: _core.Pool, address: int, size: int, stream: int) -> wire.Ticket:
-    """The receiver gets these bytes once the work queued on `stream` has finished."""
+    If another allocator has cut these bytes out of a block, `owner_of_part` is what keeps them from reuse.
+    """
     global _lender
+    _core.require_driver()
     with _starting:
-        lender = _lender = _lender or _Lender()
-    ticket = wire.Ticket(lender.address, secrets.token_hex(16), address, size)
-    offer = Offer(ticket, _core.Loan(pool, address), _core.Mark(pool.device, stream))
-    lender.unclaimed[ticket.token] = lender.offers[ticket.token] = offer
-    return ticket
+        lender = _lender = _lender or Lender()
+        parts = None if owner_of_part is None else lender.parts
+    if parts:
+        offer = parts.lend(address, size, stream, owner_of_part)
+    else:
+        offer = lender.native.lend(address, size, stream, 0)
+    if offer is None:
+        raise Error(f"can't share {size} bytes at {address:#x}: no live block of a device pool holds them")
+    return Ticket(lender.sender, Offer(*offer))
 
 
-def claim_own(ticket: wire.Ticket) -> Offer | None:
-    """If this very process sent the ticket."""
-    return _lender.claim(ticket.token) if _lender and _lender.address == ticket.lender else None
+def own_lender(sender: Sender) -> _core.Lender | None:
+    """If this very process is the sender."""
+    return _lender.native if _lender and _lender.sender == sender else None
 
 
 def _forget_in_child() -> None:
-    """A child's copy of a socket would keep a borrower waiting for a lender that has exited."""
     global _lender, _starting
-    for inherited in _lender.sockets if _lender else ():
-        inherited.close()
-    _lender, _starting = None, threading.Lock()
+    _lender, _starting = None, threading.RLock()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,45 +1,162 @@
-"""Sends the pool's tensors between processes. PyTorch's own way needs legacy IPC, which pages lack."""
+"""Sends the pool's tensors between processes. PyTorch's own way needs legacy IPC, which pages lack.
 
+Only the three storage methods at the bottom of that way are replaced. So `reduce_tensor`,
+`rebuild_cuda_tensor` and their arguments are PyTorch's own, for servers to wrap and edit.
+"""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing import reductions
 
 from vrampool import _core
 from vrampool._arrays.device_array import DeviceArray
 from vrampool._arrays.foreign_arrays import BYTE
+from vrampool._base.errors import BadValue
 from vrampool._base.layout import Layout
-from vrampool._sharing import borrower, lender
-from vrampool._sharing.wire import Ticket
+from vrampool._sharing import borrower, lender, tickets, wire
+from vrampool._sharing.leases import Borrowed
 
-_reduce_natively = reductions.reduce_tensor
+_IN_PICKLES = "vrampool._adapters.torch_sharing"
+_ALIGNMENT = 512
+# PyTorch's counter is named as a file, so servers may take it for text.
+_COUNTER_PREFIX = b"/vrampool_"
+# The sender's work is followed when the memory is opened, so there is no event to hand over.
+_NO_EVENT = bytes(64), False
+
+_redirecting = threading.Lock()
+_is_redirected = False
+_is_segment: Callable[[int], bool] | None = None
 
 
-def take_over_pickling() -> None:
-    reductions.reduce_tensor = reduce_tensor
-    registered = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-    for kind in [kind for kind, reducer in registered.items() if reducer is _reduce_natively]:
-        ForkingPickler.register(kind, reduce_tensor)
+class Handle(bytes):
+    """Unpickling one prepares a receiver that never called install()."""
+
+    __module__ = _IN_PICKLES
+    __slots__ = ()
+
+    def __new__(cls, data: bytes) -> "Handle":
+        _redirect_storage_methods()
+        return super().__new__(cls, data)
+
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        return Handle, (self[:],)
 
 
-def reduce_tensor(tensor: Any) -> Any:
-    # PyTorch refuses a tensor in the middle of a graph, and takes other layouts apart into dense tensors.
-    is_dense = tensor.is_cuda and tensor.layout is torch.strided and not tensor.is_nested
-    if not is_dense or (tensor.requires_grad and not tensor.is_leaf):
-        return _reduce_natively(tensor)
-    storage = tensor.untyped_storage()
-    pool = _core.pool_holding(storage.data_ptr()) if storage.nbytes() else None
-    if pool is None or pool.kind is not _core.Kind.device:
-        return _reduce_natively(tensor)
+def take_over_pickling(is_segment: Callable[[int], bool] | None = None) -> None:
+    """`is_segment` says whether the block at an address belongs to one of PyTorch's private pools."""
+    global _is_segment
+    _is_segment = is_segment
+    _redirect_storage_methods()
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        reduce = ForkingPickler._extra_reducers[kind]  # type: ignore[attr-defined]
+        ForkingPickler.register(kind, functools.partial(_reduce_with_lazy_signs, reduce))
 
-    torch.utils.hooks.warn_if_has_hooks(tensor)
-    stream = torch.cuda.current_stream(tensor.device).cuda_stream
-    ticket = lender.lend(pool, storage.data_ptr(), storage.nbytes(), stream)
-    layout = tensor.size(), tensor.stride(), tensor.storage_offset()
-    flags = tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
-    # The device comes seventh, as in PyTorch's own arguments: some servers edit it there.
-    return rebuild_tensor, (type(tensor), *layout, ticket, tensor.dtype, pool.device, *flags)
+
+def _redirect_storage_methods() -> None:
+    global _is_redirected
+    with _redirecting:
+        if _is_redirected:
+            return
+        _is_redirected = True
+        for name, ours in [
+            ("_share_cuda_", _share),
+            ("_new_shared_cuda", _open),
+            ("_release_ipc_counter_cuda", _release),
+        ]:
+            method = getattr(torch._C.StorageBase, name)
+            _core.redirect_method(method, functools.partial(functools.partial, ours))
+
+
+def _names_only_torch() -> bool:
+    choice = os.environ.get("VRAMPOOL_SHARING") or "vrampool"
+    if choice not in ("vrampool", "torch"):
+        raise BadValue(f"VRAMPOOL_SHARING must be vrampool or torch, not {choice!r}")
+    return choice == "torch"
+
+
+def _current_stream(device: int | None) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(device))
+
+
+def _share(natively: Callable[[Any], Any], storage: Any) -> Any:
+    address, size = storage.data_ptr(), storage.nbytes()
+    block = _core.device_block_at(address) if address else None
+    if block is None:
+        if borrower.is_borrowed(address):
+            raise RuntimeError(
+                "Attempted to send CUDA tensor received from another process: send a clone of it instead"
+            )
+        return natively(storage)
+    if size == 0:
+        return storage.device.index, None, 0, 0, None, 0, None, None
+
+    kind = bytes if _names_only_torch() else Handle
+    is_whole = address == block[0] and block[1] - size < _ALIGNMENT
+    is_part = not is_whole or (_is_segment is not None and _is_segment(address))
+    ticket = lender.lend(address, size, _current_stream(storage.device.index), storage if is_part else None)
+    # PyTorch's receiver knows a storage that it has open by its handle, so only the counter names the send.
+    handle = kind(tickets.encode(ticket.for_any_send()))
+    counter = _COUNTER_PREFIX + tickets.encode(ticket).hex().encode()
+    return ticket.offer.device, handle, size, 0, counter, 0, *_NO_EVENT
+
+
+def _is_our_counter(counter: object) -> bool:
+    return isinstance(counter, bytes) and counter.startswith(_COUNTER_PREFIX)
+
+
+def _ticket_in(counter: Any) -> tickets.Ticket:
+    try:
+        data = bytes.fromhex(counter[len(_COUNTER_PREFIX) :].decode()) if _is_our_counter(counter) else b""
+    except ValueError:
+        data = b""
+    return tickets.decode(data)
+
+
+def _open(natively: Callable[..., Any], *arguments: Any) -> Any:
+    if len(arguments) != 8 or not (tickets.is_marked(arguments[1]) or _is_our_counter(arguments[4])):
+        return natively(*arguments)
+    device, handle, size, offset, counter = arguments[:5]
+    ticket = _ticket_in(counter)
+    if handle != tickets.encode(ticket.for_any_send()):
+        raise tickets.CantOpen("its handle is damaged")
+    if not 0 <= offset <= offset + size <= ticket.offer.size:
+        raise tickets.CantOpen(
+            f"its handle is damaged: it asks for {size} bytes at offset {offset}, of {ticket.offer.size}"
+        )
+    torch.cuda.init()
+    borrowed = borrower.borrow(ticket, device, functools.partial(_current_stream, device))
+    return _storage_over(borrowed, offset, size)
+
+
+def _release(natively: Callable[..., None], *arguments: Any) -> None:
+    if len(arguments) != 2 or not _is_our_counter(arguments[0]):
+        return natively(*arguments)
+    borrower.waive(_ticket_in(arguments[0]), _current_stream)
+
+
+def _storage_over(borrowed: Borrowed, offset: int, size: int) -> Any:
+    array = DeviceArray(borrowed, Layout(borrowed.ptr + offset, (size,), BYTE, (1,)), borrowed.device)
+    return torch.from_dlpack(array.__dlpack__()).untyped_storage()
+
+
+def _reduce_with_lazy_signs(reduce: Callable[[Any], Any], tensor: Any) -> Any:
+    """PyTorch's arguments have no place for a conjugation or a negation that is yet to be carried out."""
+    reduced = reduce(tensor)
+    if not tensor.is_cuda or not (tensor.is_conj() or tensor.is_neg()) or _names_only_torch():
+        return reduced
+    return rebuild_with_signs, (*reduced, tensor.is_conj(), tensor.is_neg())
+
+
+def rebuild_with_signs(rebuild: Callable[..., Any], arguments: Any, is_conj: bool, is_neg: bool) -> Any:
+    tensor = rebuild(*arguments)
+    torch._C._set_conj(tensor, is_conj)
+    torch._C._set_neg(tensor, is_neg)
+    return tensor
 
 
 def rebuild_tensor(
@@ -47,23 +164,22 @@ def rebuild_tensor(
     size: Any,
     stride: tuple[int, ...],
     offset: int,
-    ticket: Ticket,
+    ticket: wire.Ticket,
     dtype: Any,
     device: int,
     requires_grad: bool,
     is_conj: bool,
     is_neg: bool,
 ) -> Any:
+    """For a sender of version 0.1.0."""
     torch.cuda.init()
-    borrowed = borrower.borrow(ticket, device, lambda: torch.cuda.current_stream(device).cuda_stream)
-    everything = DeviceArray(borrowed, Layout.packed(borrowed.ptr, (ticket.size,), BYTE), device)
-    storage = torch.from_dlpack(everything).untyped_storage()
-    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)
-    torch._C._set_conj(tensor, is_conj)
-    torch._C._set_neg(tensor, is_neg)
+    borrowed = wire.borrow(ticket, device, functools.partial(_current_stream, device))
+    storage = _storage_over(borrowed, 0, ticket.size)
+    empty = torch.empty(0, dtype=dtype, device=storage.device)
+    tensor = rebuild_with_signs(empty.set_, (storage, offset, size, stride), is_conj, is_neg)
     if kind is torch.nn.Parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)
 
 
-rebuild_tensor.__module__ = "vrampool._adapters.torch_sharing"
+rebuild_tensor.__module__ = rebuild_with_signs.__module__ = _IN_PICKLES

@@ -1,0 +1,42 @@
+// The sender's end of sharing device memory. Its threads need no GIL, so a sender that is busy still answers.
+#pragma once
+
+#include <list>
+
+#include "sharing/account.hpp"
+
+namespace vrampool::core {
+
+class Lender final : Provider {
+ public:
+  // Takes over these listening sockets. There is one lender in a process, and it is never destroyed.
+  static Lender& start(const std::vector<int>& listeners);
+
+  Sends sends;
+
+  // As Sends::add.
+  std::optional<Ticket> lend(Address start, size_t size, Stream stream, uint64_t part);
+
+ private:
+  explicit Lender(const std::vector<int>& listeners);
+
+  bool give(const Demand&) override { return settle(), true; }
+  // Hears what has been given back, and waits a bounded time for released pages to be unmapped.
+  void settle();
+  void listen();
+  void admit(int listener);
+  static void note_released(int device, uint64_t serial) noexcept;
+  // Returns the accounts.
+  std::vector<std::shared_ptr<Account>> recall_released();
+
+  std::vector<Descriptor> listeners_;
+  std::mutex mutex_;
+  std::list<std::shared_ptr<Account>> accounts_;
+
+  // Taken under a pool's lock, so no other is taken under it.
+  std::mutex released_mutex_;
+  std::vector<PageKey> released_;
+  Bell has_released_;
+};
+
+}  // namespace vrampool::core
