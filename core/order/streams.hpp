@@ -44,7 +44,7 @@ StreamKey key_of_per_thread_stream();
 
 // Not for a capturing stream. It also makes fences cover the stream's context, or with no stream the
 // caller's.
-inline StreamKey key_of(StreamRef stream, Driver& driver) {
+[[gnu::always_inline]] inline StreamKey key_of(StreamRef stream, Driver& driver) {
   if (stream.life == StreamRef::Life::own) return 0;
   if (stream.is_named() && stream.handle > kPerThreadStream)
     return stream.life == StreamRef::Life::lasting ? stream.handle

@@ -23,6 +23,24 @@ Arena::Arena(const PoolSetting& setting, BlockTable& blocks, const Fences& fence
   return *(current_lane_ = &lane);
 }
 
+[[gnu::noinline]] void Arena::keep_or_put_back(Range* block) {
+  if (block->lane != current_lane_) return put_back(block, *block->lane);
+  if (block->size > kLargestSmall) {
+    retire_large();
+    return recent_.keep_large(block);
+  }
+  // So many frees end a phase of the program. Those kept would scatter the next phase's blocks over its
+  // pages.
+  retire_recent();
+  recent_.close();
+  put_back(block, *block->lane);
+}
+
+void Arena::retire_recent() {
+  retire_large();
+  recent_.drain_small([&](Range* block) { put_back(block, *block->lane); });
+}
+
 bool Arena::is_own_stream(const Range* block, Sighting stream) {
   const Lane& own = *block->lane;
   if (stream.is_capturing || own.held) [[unlikely]]
@@ -32,6 +50,7 @@ bool Arena::is_own_stream(const Range* block, Sighting stream) {
 
 Range* Arena::take_from_supply(size_t size, Lane& source, size_t in_use,
                                const std::function<size_t()>& room) {
+  retire_recent();
   if (Range* block = take_at_hand(size, source)) return block;
   if (!fits([&] { supply(); })) return nullptr;
   return placement_.take_from_supply(supply(), size, source, in_use, room);
@@ -89,8 +108,9 @@ size_t Arena::largest_hole(Lane& source) {
 }
 
 void Arena::shrink(size_t target, size_t floor) {
+  retire_recent();
   supply_->shrink(target, floor);
-  lanes().sweep();
+  lanes_.sweep();
   placement_.note_trim(supply_->reserved());
 }
 

@@ -1,10 +1,11 @@
 // A pool's memory: its free space, the lanes that sort it, and the supply behind it.
-// The last block freed stays whole, since the next request is often for the same size. Nothing outside sees
-// that: every way to the lanes or the free space puts the block back first.
+// The current stream's recent blocks stay whole. Nothing outside sees that: every way to the lanes or the
+// supply puts them back first.
 #pragma once
 
 #include "order/fences.hpp"
 #include "order/lanes.hpp"
+#include "pool/recent_blocks.hpp"
 #include "pool/setting.hpp"
 #include "space/block_table.hpp"
 #include "supply/placement.hpp"
@@ -31,19 +32,15 @@ class Arena {
   bool is_own_stream(const Range* block, Sighting stream);
 
   // The fast path's two ends. Such a block never leaves the block table.
-  bool has_recent(size_t size, const Lane& lane) const {
-    return recent_ && recent_->size == size && recent_->lane == &lane;
-  }
-  Range* take_recent() { return std::exchange(recent_, nullptr); }
+  Range* take_recent(size_t size, const Lane& lane) { return recent_.take(size, lane); }
   void keep_recent(Range* block) {
-    retire_recent();
     block->state = Range::State::just_freed;
-    recent_ = block;
+    if (block->lane != current_lane_ || !recent_.keep_small(block)) keep_or_put_back(block);
   }
 
   // Counts a request that the fast path could not serve.
   void note_request(size_t size) {
-    retire_recent();
+    recent_.open();
     ++requests_;
     placement_.note_request(size);
   }
@@ -51,7 +48,8 @@ class Arena {
 
   // Each is null if it finds no room. The first takes constant time.
   Range* take_at_hand(size_t size, Lane& source) {
-    retire_recent();
+    // Recent blocks have no say in where pages go. Else a loop would not meet its cached aliases again.
+    if (size > kLargestSmall || !source.bins(true).find(size)) retire_recent();
     return placement_.take_at_hand(size, source);
   }
   // Grows only if given room, which is asked for only then. Needs a DeviceScope.
@@ -95,12 +93,13 @@ class Arena {
   void open_to(int device);
 
  private:
-  void retire_recent() {
-    if (Range* block = std::exchange(recent_, nullptr)) put_back(block, *block->lane);
+  void keep_or_put_back(Range* block);
+  void retire_large() {
+    if (Range* block = recent_.take_large()) put_back(block, *block->lane);
   }
+  void retire_recent();
   Lane& switch_lane(StreamKey key);
 
-  Range* recent_ = nullptr;
   StreamKey current_key_ = 0;
   Lane* current_lane_;
   const PoolSetting& setting_;
@@ -111,6 +110,7 @@ class Arena {
   uint64_t requests_ = 0;
   size_t unfenced_ = 0;
 
+  RecentBlocks recent_;
   FreeSpace space_;
   Placement placement_{space_, setting_.maps_pages};
   Lanes lanes_{setting_.driver, setting_.captures, space_,

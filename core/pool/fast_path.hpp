@@ -18,9 +18,8 @@ namespace vrampool::core {
 }
 
 [[gnu::always_inline]] inline Address Pool::serve(Lock& lock, const Request& request, Lane& lane) {
-  Range* block = arena_.has_recent(range_size(request), lane) && budget_.owner_may_take(request)
-                     ? arena_.take_recent()
-                     : place(lock, request, lane);
+  Range* block = budget_.owner_may_take(request) ? arena_.take_recent(range_size(request), lane) : nullptr;
+  if (!block) block = place(lock, request, lane);
   block->state = Range::State::live;
   block->owner = request.owner;
   block->users = Range::Users::own_stream;
