@@ -1,10 +1,11 @@
 // A lock for sections that mostly take nanoseconds. Unlocking is a plain store, which halves a mutex's cost.
+// A thread that does not get it soon joins a queue, which the others may pass only so often.
 #pragma once
 
+#include <array>
 #include <atomic>
-#include <chrono>
+#include <cstdint>
 #include <mutex>
-#include <thread>
 
 namespace vrampool::core {
 
@@ -13,31 +14,24 @@ class SpinLock {
   using Held = std::unique_lock<SpinLock>;
 
   void lock() {
-    if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]]
+    if (queued_.load(std::memory_order_relaxed) || held_.exchange(true, std::memory_order_acquire))
+        [[unlikely]]
       contend();
   }
   void unlock() { held_.store(false, std::memory_order_release); }
 
  private:
-  bool try_lock() {
-    return !held_.load(std::memory_order_relaxed) && !held_.exchange(true, std::memory_order_acquire);
-  }
+  static constexpr uint32_t kSeats = 64;
 
-  [[gnu::noinline]] void contend() {
-    using Clock = std::chrono::steady_clock;
-    constexpr std::chrono::microseconds kFirstGap(1), kLook(2), kSleep(20);
-    // Moving the pool's state to another core costs more than a section, so the holder gets a run of them.
-    for (auto gap = kFirstGap; gap < kSleep; gap *= 2) {
-      for (auto until = Clock::now() + gap; Clock::now() < until;) std::this_thread::yield();
-      if (try_lock()) return;
-    }
-    // The holder is mapping pages for milliseconds, or lets go so briefly that single looks would miss it.
-    for (;; std::this_thread::sleep_for(kSleep))
-      for (auto until = Clock::now() + kLook; Clock::now() < until;)
-        if (try_lock()) return;
-  }
+  bool try_lock();
+  bool try_to_pass();
+  void contend();
 
   std::atomic<bool> held_ = false;
+  std::atomic<uint32_t> queued_ = 0, tickets_ = 0;
+  std::atomic<uint32_t> passes_left_ = 0;
+  // The last ticket called at each seat. With one word for all, each call would wake the whole queue.
+  std::array<std::atomic<uint32_t>, kSeats> called_{};
 };
 
 // The inverse of a lock guard.

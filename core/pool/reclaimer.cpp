@@ -1,5 +1,8 @@
 #include "pool/reclaimer.hpp"
 
+#include <chrono>
+#include <thread>
+
 namespace vrampool::core {
 
 namespace {
