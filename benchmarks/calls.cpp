@@ -1,8 +1,10 @@
 // Times an allocation and its free through vrampool's C interface and through cudaMallocAsync. The two take
 // turns in short rounds and swap places each round. Prints one JSON object per line, with every sample.
+// Each argument is a file with a trace's steps.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
+#include <sched.h>
 #include <vrampool.h>
 
 #include <atomic>
@@ -11,6 +13,8 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <random>
 #include <string>
 #include <thread>
@@ -19,10 +23,10 @@
 namespace {
 
 constexpr int kWarmUpRounds = 5;
-constexpr int kRounds = 41;
+constexpr int kRounds = 41, kRoundsOfTrace = 7;
 constexpr int kCallsPerRound = 2000;
 constexpr size_t kChurnBlocks = 300;
-constexpr int kThreads = 8;
+constexpr int kThreads = 8, kCrowd = 64;
 
 [[noreturn]] void fail(const char* who, const char* why) {
   std::fprintf(stderr, "%s: %s\n", who, why);
@@ -66,12 +70,12 @@ struct Pool {
 };
 
 template <class Call>
-double nanoseconds_per_call(Call call) {
+double nanoseconds_per_call(Call call, int calls = kCallsPerRound) {
   check(cudaDeviceSynchronize());
   auto start = std::chrono::steady_clock::now();
-  for (int i = 0; i < kCallsPerRound; i++) call(i);
+  for (int i = 0; i < calls; i++) call(i);
   std::chrono::duration<double, std::nano> elapsed = std::chrono::steady_clock::now() - start;
-  return elapsed.count() / kCallsPerRound;
+  return elapsed.count() / calls;
 }
 
 std::string json_list(const std::vector<double>& samples) {
@@ -80,11 +84,12 @@ std::string json_list(const std::vector<double>& samples) {
   return "[" + list + "]";
 }
 
-// Each argument times one round. A size of 0 stands for mixed sizes.
+// Each function times one round.
 template <class PoolRound, class AsyncRound>
-void compare(const char* stream, size_t size, PoolRound pool_round, AsyncRound async_round) {
+void compare(const char* stream, const std::string& load, PoolRound pool_round, AsyncRound async_round,
+             int rounds = kRounds) {
   std::vector<double> pool, async;
-  for (int round = 0; round < kWarmUpRounds + kRounds; round++) {
+  for (int round = 0; round < kWarmUpRounds + rounds; round++) {
     if (round == kWarmUpRounds) {
       pool.clear();
       async.clear();
@@ -93,13 +98,33 @@ void compare(const char* stream, size_t size, PoolRound pool_round, AsyncRound a
     async.push_back(async_round());
     if (round % 2 == 1) pool.push_back(pool_round());
   }
-  std::printf("{\"stream\": \"%s\", \"size\": %zu, \"vrampool_ns\": %s, \"async_ns\": %s}\n", stream, size,
-              json_list(pool).c_str(), json_list(async).c_str());
+  std::printf("{\"stream\": \"%s\", \"load\": \"%s\", \"vrampool_ns\": %s, \"async_ns\": %s}\n", stream,
+              load.c_str(), json_list(pool).c_str(), json_list(async).c_str());
 }
 
+// The first size and its doublings, so many in all, in a shuffled order.
 template <class Allocator>
-auto one_block(Allocator allocator, size_t size) {
-  return [=] { return nanoseconds_per_call([=](int) { allocator.free(allocator.allocate(size)); }); };
+auto in_turn(Allocator allocator, size_t first, int count) {
+  std::vector<size_t> sizes(kCallsPerRound);
+  for (int i = 0; i < kCallsPerRound; i++) sizes[i] = first << i * 7 % count;
+  return [=] { return nanoseconds_per_call([&](int i) { allocator.free(allocator.allocate(sizes[i])); }); };
+}
+
+// A size of 0 frees the block.
+struct TraceStep {
+  uint64_t block, size;
+};
+
+template <class Allocator>
+auto through_trace(Allocator allocator, const std::vector<TraceStep>& steps) {
+  return [=, &steps] {
+    std::vector<void*> blocks(steps.size() / 2);
+    auto pass = [&](int) {
+      for (auto [block, size] : steps)
+        size ? void(blocks[block] = allocator.allocate(size)) : allocator.free(blocks[block]);
+    };
+    return nanoseconds_per_call(pass, 1) / blocks.size();
+  };
 }
 
 // Keeps blocks of mixed sizes live, and replaces one at random per call. Every instance makes the same draws.
@@ -204,12 +229,50 @@ void compare_in_threads(const char* name, unsigned flags) {
     pools.push_back({new_stream(), flags, 0});
     peers.push_back({pools.back().stream});
   }
-  compare(name, 1 << 10, in_threads(pools, 1 << 10), in_threads(peers, 1 << 10));
+  compare(name, "1 KiB", in_threads(pools, 1 << 10), in_threads(peers, 1 << 10));
+}
+
+void compare_on_trace(const std::filesystem::path& file) {
+  std::vector<TraceStep> steps(file_size(file) / sizeof(TraceStep));
+  std::ifstream(file, std::ios::binary).read(reinterpret_cast<char*>(steps.data()), file_size(file));
+  cudaStream_t stream = new_stream();
+  for (auto [name, flags] : {std::pair("no flag", 0), std::pair("stays alive", +VRAMPOOL_STREAM_STAYS_ALIVE)})
+    compare(name, file.stem(), through_trace(Pool{stream, unsigned(flags), 0}, steps),
+            through_trace(Async{stream}, steps), kRoundsOfTrace);
+  check(vrampool_free_unused(VRAMPOOL_DEVICE, 0));
+}
+
+// Threads inherit the cores of the one that starts them.
+void keep_to_two_cores() {
+  cpu_set_t cores;
+  sched_getaffinity(0, sizeof cores, &cores);
+  for (int core = CPU_SETSIZE - 1; CPU_COUNT(&cores) > 2; core--) CPU_CLR(core, &cores);
+  sched_setaffinity(0, sizeof cores, &cores);
+}
+
+// How many calls each of many threads gets through in a second.
+void count_shares(Pool pool) {
+  keep_to_two_cores();
+  std::vector<double> shares(kCrowd);
+  auto start = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
+  std::atomic<bool> stopped = false;
+  std::vector<std::thread> threads;
+  for (double& share : shares)
+    threads.emplace_back([&] {
+      std::this_thread::sleep_until(start);
+      size_t calls = 0;
+      for (; !stopped; calls++) pool.free(pool.allocate(1 << 10));
+      share = calls;
+    });
+  std::this_thread::sleep_until(start + std::chrono::seconds(1));
+  stopped = true;
+  for (std::thread& thread : threads) thread.join();
+  std::printf("{\"shares\": %s}\n", json_list(shares).c_str());
 }
 
 }  // namespace
 
-int main() {
+int main(int count, char** arguments) {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   check(cudaSetDevice(0));
   keep_async_memory_cached();
@@ -223,13 +286,19 @@ int main() {
       {"no flag", {new_stream(), 0, 0}},
       {"legacy, current device", {nullptr, 0, VRAMPOOL_CURRENT_DEVICE}},
   };
-  for (const auto& [name, pool] : cases) {
-    for (size_t size : {1 << 10, 1 << 20, 64 << 20}) {
-      compare(name, size, one_block(pool, size), one_block(Async{pool.stream}, size));
-    }
-  }
-  for (const auto& [name, pool] : cases) compare(name, 0, Churn(pool), Churn(Async{pool.stream}));
+  const struct {
+    const char* name;
+    size_t first;
+    int count;
+  } loads[] = {
+      {"11 sizes", 512, 11}, {"6 large sizes", 2 << 20, 6}, {"1 KiB", 1 << 10, 1}, {"64 MiB", 64 << 20, 1}};
+  for (auto [load, first, sizes] : loads)
+    for (const auto& [name, pool] : cases)
+      compare(name, load, in_turn(pool, first, sizes), in_turn(Async{pool.stream}, first, sizes));
+  for (const auto& [name, pool] : cases) compare(name, "churn", Churn(pool), Churn(Async{pool.stream}));
   compare_in_threads("8 threads, stays alive", VRAMPOOL_STREAM_STAYS_ALIVE);
   compare_in_threads("8 threads, no flag", 0);
   time_stream_queries(new_stream());
+  for (int file = 1; file < count; file++) compare_on_trace(arguments[file]);
+  count_shares({new_stream(), VRAMPOOL_STREAM_STAYS_ALIVE, 0});
 }
