@@ -26,6 +26,9 @@ auto Borrower::borrow(const Ticket& ticket, int device, Stream stream) -> std::u
   device = process.resolve(device);
   auto lease = std::make_unique<Lease>();
   std::lock_guard asking(asking_);
+  // What it would have answered comes first, once it runs again.
+  if (is_silent_ && !receive_message(requests_, kSlice)) fail_in_silence();
+  is_silent_ = false;
   lease->number_ = ++last_number_;
   auto words = std::bit_cast<TicketWords>(ticket);
   ask({Verb::claim, lease->number_, {words.begin(), words.end()}});
@@ -74,11 +77,10 @@ void Borrower::open(Lease& lease, const Ticket& ticket, int device, Stream strea
 }
 
 void Borrower::ask(const Message& request) {
-  if (!send_message(requests_, request, kAnswerPatience)) fail_sharing("its sender takes no requests");
+  if (!send_message(requests_, request, kAnswerPatience)) fail_in_silence();
 }
 
 Message Borrower::await_answer(uint64_t number) {
-  constexpr Milliseconds kSlice(100);
   // Counted in slices, so that time for which this process was stopped too does not count.
   for (int silent_slices = 0; silent_slices < kAnswerPatience / kSlice;) {
     auto asleep_at = std::chrono::steady_clock::now();
@@ -95,6 +97,11 @@ Message Borrower::await_answer(uint64_t number) {
       return std::move(*answer);
     }
   }
+  fail_in_silence();
+}
+
+void Borrower::fail_in_silence() {
+  is_silent_ = true;
   fail_sharing("its sender has not answered in " + std::to_string(kAnswerPatience.count()) +
                " s: it is stopped, or has too many files open");
 }

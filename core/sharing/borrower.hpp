@@ -41,6 +41,7 @@ class Borrower : public std::enable_shared_from_this<Borrower> {
  private:
   // For a sign of life from the lender.
   static constexpr std::chrono::seconds kAnswerPatience{15};
+  static constexpr Milliseconds kSlice{100};
   // For room in the socket of notices. After that they queue here.
   static constexpr Milliseconds kNoticePatience{1000};
   // Well under the usual 1,024 descriptors that a user may have in flight.
@@ -49,6 +50,7 @@ class Borrower : public std::enable_shared_from_this<Borrower> {
   Borrower(int socket, Interrupt interrupt);
 
   void open(Lease& lease, const Ticket& ticket, int device, Stream stream);
+  [[noreturn]] void fail_in_silence();
   void ask(const Message& request);
   Message await_answer(uint64_t number);
   void follow(const std::string& event_handle, int device, Stream stream);
@@ -64,6 +66,7 @@ class Borrower : public std::enable_shared_from_this<Borrower> {
   std::mutex asking_;
   Descriptor requests_;
   uint64_t last_number_ = 0;
+  bool is_silent_ = false;  // then only the first request has the patience
 
   // Never held during a wait for the lender.
   std::mutex mutex_;

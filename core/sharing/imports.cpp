@@ -1,8 +1,24 @@
 #include "sharing/imports.hpp"
 
 #include <bit>
+#include <cstdlib>
 
 namespace vrampool::core {
+
+void attempt_on(int device, const std::function<void(Driver&)>& calls) noexcept try {
+  static std::recursive_mutex& mutex = *new std::recursive_mutex;
+  static bool is_exiting = false;
+  // The first call comes with the first mapping, so this runs before the driver's own handlers.
+  [[maybe_unused]] static int registered = std::atexit([] {
+    if (!process.is_forked()) is_exiting = (std::lock_guard(mutex), true);
+  });
+  Driver& driver = process.driver();
+  std::lock_guard lock(mutex);
+  if (is_exiting) return;
+  DeviceScope scope(driver, device);
+  calls(driver);
+} catch (const std::exception&) {
+}
 
 ImportedPages::ImportedPages(int device) : device_(process.resolve(device)) {
   Driver& driver = process.driver();

@@ -9,15 +9,9 @@
 
 namespace vrampool::core {
 
-// For where there is nobody to tell of a failure. In a forked child it does nothing.
-template <class Calls>
-void attempt_on(int device, Calls calls) noexcept {
-  try {
-    DeviceScope scope(process.driver(), device);
-    calls(process.driver());
-  } catch (const std::exception&) {
-  }
-}
+// For where there is nobody to tell of a failure. It does nothing in a forked child, or once the process is
+// exiting: a sender that exits at the same time would set off calls while the driver is being taken down.
+void attempt_on(int device, const std::function<void(Driver&)>& calls) noexcept;
 
 struct PageName {
   PageKey key;

@@ -39,9 +39,10 @@ def waive(ticket: Ticket, current_stream: Callable[[int], int] = lambda device: 
     with contextlib.suppress(Error):  # what is open outlives its sender
         way = _way_to(ticket.sender)
         if borrowed := _borrowed.get(ticket.for_any_send()):
-            way.borrow(ticket.offer, borrowed.device, current_stream(borrowed.device))
-        else:
-            way.waive(ticket.offer)
+            with contextlib.suppress(Error):
+                way.borrow(ticket.offer, borrowed.device, current_stream(borrowed.device))
+                return
+        way.waive(ticket.offer)
 
 
 def is_borrowed(address: int) -> bool:
