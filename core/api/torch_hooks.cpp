@@ -11,7 +11,7 @@ StreamRef ref_of(TorchStream stream, StreamRef::Life otherwise = StreamRef::Life
 }
 TorchBlock for_torch(const Pool& pool, Block block) {
   return {reinterpret_cast<void*>(block.start), block.size,
-          pool.setting().kind == Kind::pinned ? kPinnedPool : pool.setting().device};
+          pool.setting().kind == Kind::pinned ? kPinnedPool : pool.setting().device, block.is_subdivided};
 }
 Match match_for(bool may_be_inside) { return may_be_inside ? Match::inside : Match::start; }
 
@@ -27,21 +27,39 @@ class Cache final : public Provider {
 class Hooks final : public TorchHooks {
  public:
   void* allocate(size_t size, int device, TorchStream stream) override {
-    return allocate_from(process.pool(Kind::device, device), size, stream);
+    return allocate_from(process.pool(Kind::device, device), size, ref_of(stream));
   }
 
   void* allocate_pinned(size_t size, TorchStream stream) override {
-    return allocate_from(process.pool(Kind::pinned, 0), size, stream);
+    return allocate_from(process.pool(Kind::pinned, 0), size, ref_of(stream));
   }
 
   const char* shortage() override { return shortage_.c_str(); }
+
+  void* allocate_segment(size_t size, int device) override {
+    Pool& pool = process.pool(Kind::device, device);
+    void* segment = allocate_from(pool, size, StreamRef{});
+    if (segment) pool.set_subdivided(address_of(segment), true);
+    return segment;
+  }
+
+  void free_segment(void* segment, int device) noexcept override {
+    try {
+      Pool& pool = process.pool(Kind::device, device);
+      pool.set_subdivided(address_of(segment), false);
+      pool.free(address_of(segment), StreamRef{});
+    } catch (const std::exception&) {
+      // The driver has failed. The segment stays taken, which is safe.
+    }
+  }
 
   bool free(void* block) noexcept override {
     try {
       return process.free(address_of(block));
     } catch (const std::exception&) {
       // The driver has failed. If the block is ours it stays taken, which is safe.
-      return process.find(address_of(block), Match::start).has_value();
+      auto found = process.find(address_of(block), Match::start);
+      return found && !found->block.is_subdivided;
     }
   }
 
@@ -74,29 +92,35 @@ class Hooks final : public TorchHooks {
 
   TorchUsage usage(int device) override {
     Pool* pool = existing_pool(device);
+    return pool ? pool->with_ledger([&](Ledger& ledger) { return usage_in(ledger); }) : TorchUsage{};
+  }
+
+  TorchUsage reset_peaks(int device) override {
+    Pool* pool = existing_pool(device);
     if (!pool) return {};
-    Usage usage = pool->with_ledger([&](Ledger& ledger) { return ledger.usage(owner_); });
-    return {{usage.bytes, usage.peak_bytes, usage.bytes_ever},
-            {usage.blocks, usage.peak_blocks, usage.blocks_ever},
-            {usage.reach, usage.peak_reach, usage.reach}};
+    return pool->with_ledger([&](Ledger& ledger) {
+      TorchUsage before = usage_in(ledger);
+      ledger.reset_peaks(owner_);
+      return before;
+    });
   }
 
-  void reset_peaks(int device) override {
-    if (Pool* pool = existing_pool(device))
-      pool->with_ledger([&](Ledger& ledger) { ledger.reset_peaks(owner_); });
+  void set_limit(int device, size_t bytes) override {
+    static_assert(kNoLimit == SIZE_MAX);
+    process.pool(Kind::device, device).with_ledger([&](Ledger& ledger) {
+      ledger.by_owner[owner_].limit = bytes;
+    });
   }
 
-  void limit_to_fraction(int device, double fraction) override {
-    Pool& pool = process.pool(Kind::device, device);
-    auto capacity = static_cast<double>(pool.setting().capacity);
-    size_t limit = fraction < 1 ? static_cast<size_t>(fraction * capacity) : kNoLimit;
-    pool.with_ledger([&](Ledger& ledger) { ledger.by_owner[owner_].limit = limit; });
-  }
-
+  size_t capacity(int device) override { return process.driver().total_memory(device); }
   size_t headroom(int device) override { return process.pool(Kind::device, device).headroom(owner_); }
 
   void trim() override {
     for_each_device_pool([](Pool& pool) { pool.trim(Pool::Trim::to_floor); });
+  }
+
+  void trim_finished(int device) override {
+    if (Pool* pool = existing_pool(device)) pool->trim(Pool::Trim::to_floor_no_wait);
   }
 
   void trim_pinned() override {
@@ -105,6 +129,7 @@ class Hooks final : public TorchHooks {
 
   void add_cache(void (*empty)()) override { process.pressure.add(*new Cache(empty)); }
   void open_to(int device, int reader) override { process.pool(Kind::device, device).open_to(reader); }
+  bool is_idle(int device) override { return process.pool(Kind::device, device).is_idle(); }
   bool capture_is_open() override { return process.capture_is_open(); }
   void announce_capture(TorchStream stream, int device) override {
     process.announce_capture(ref_of(stream), device);
@@ -120,10 +145,19 @@ class Hooks final : public TorchHooks {
                                  : process.existing_pool(Kind::device, device);
   }
 
-  void* allocate_from(Pool& pool, size_t size, TorchStream stream) {
+  TorchUsage usage_in(Ledger& ledger) const {
+    const Usage& usage = ledger.usage(owner_);
+    return {{usage.bytes, usage.peak_bytes, usage.bytes_ever},
+            {usage.blocks, usage.peak_blocks, usage.blocks_ever},
+            {usage.reach, usage.peak_reach, usage.reach + ledger.released_ever},
+            ledger.growths,
+            ledger.shrinks};
+  }
+
+  [[gnu::always_inline]] void* allocate_from(Pool& pool, size_t size, StreamRef stream) {
     try {
       return reinterpret_cast<void*>(
-          pool.allocate({size, ref_of(stream), owner_, nullptr, true, pool.setting().kind == Kind::pinned}));
+          pool.allocate({size, stream, owner_, nullptr, true, pool.setting().kind == Kind::pinned}));
     } catch (const Error& error) {
       if (error.status != VRAMPOOL_OUT_OF_MEMORY) throw;
       shortage_ = error.what();

@@ -26,6 +26,7 @@ class Ledger {
   size_t reserved = 0, peak_reserved = 0;
   size_t in_use = 0, peak_in_use = 0;
   std::array<Usage, Owners::kMost> by_owner;
+  uint64_t growths = 0, shrinks = 0, released_ever = 0;
 
   size_t unused() const { return reserved - in_use; }
   // Changes with every allocation and every free.
@@ -55,7 +56,11 @@ class Ledger {
     --by_owner[owner].blocks;
   }
 
-  void set_reserved(size_t bytes) { peak_reserved = std::max(peak_reserved, reserved = bytes); }
+  void set_reserved(size_t bytes) {
+    ++(bytes > reserved ? growths : shrinks);
+    released_ever += reserved - std::min(reserved, bytes);
+    peak_reserved = std::max(peak_reserved, reserved = bytes);
+  }
 
   const Usage& usage(Owner owner) {
     Usage& usage = by_owner[owner];

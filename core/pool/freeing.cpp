@@ -16,7 +16,7 @@ bool Pool::free_carefully(Address start, StreamRef stream, bool has_looked_for_c
 
   Lock lock(lock_);
   Range* block = find_live(start, Match::start);
-  if (!block) return false;
+  if (!block || block->subdivided) return false;
   Lane& own = *block->lane;
   bool is_own = stream.life == Life::own;
   bool ordered = block->users == Users::own_stream && own.stream &&
@@ -76,10 +76,15 @@ bool Pool::record_stream(Address address, StreamRef stream, Match match) {
   // A receiver in this very process may use a block that its sender has freed.
   if (block && block->state == Range::State::on_loan && !block->lane->held)
     Loans::redirect(block, arena_.parked());
-  if (!block || block->state != Range::State::live) return false;
+  if (!block || block->state != Range::State::live || block->subdivided) return false;
   add_user(block, stream, seen);
   note_stream(stream, seen);
   return true;
+}
+
+void Pool::set_subdivided(Address start, bool is_subdivided) {
+  Lock lock(lock_);
+  if (Range* block = find_live(start, Match::start)) block->subdivided = is_subdivided;
 }
 
 void Pool::add_user(Range* block, StreamRef stream, Sighting seen) noexcept try {
@@ -113,7 +118,7 @@ Use Pool::use_of(StreamRef stream, Sighting seen) {
 void Pool::check_guards(Address start) {
   Lock lock(lock_);
   const Range* block = find_live(start, Match::start);
-  if (!block) return;
+  if (!block || block->subdivided) return;
   bool is_lent = loans_.has(block);
   lock.unlock();
   DeviceScope scope(setting_.driver, arena_.context_device());

@@ -23,6 +23,9 @@ class Pool {
   bool free(Address start, StreamRef stream = kOwnStream);
   // For a stream that is `none`: any stream may use the block. False if the address is in no live block.
   bool record_stream(Address address, StreamRef stream, Match match);
+  // For a block with no stream, whose owner hands out parts of it. An address in it means such a part, so
+  // free() and record_stream() deny the block until this is undone.
+  void set_subdivided(Address start, bool is_subdivided);
   std::optional<Block> block_at(Address address, Match match);
   std::vector<Block> blocks_of(Owner owner);
 
@@ -54,6 +57,8 @@ class Pool {
   void open_to(int device);
   // Starts freed memory on its way to being clean, ahead of a capture that will forbid fences.
   void fence_ahead();
+  // Whether all queued work ends within a moment. False while a capture is open.
+  bool is_idle();
 
   // Fences first, so that `pending` is what is really unfinished.
   Statistics statistics();
@@ -72,7 +77,9 @@ class Pool {
 
   // A range holds a block and, in debug mode, a guard on each side.
   size_t range_size(const Request& request) const { return round_up(request.size, kAlignment) + 2 * guard_; }
-  Block as_seen(const Range* block) const { return {block->start + guard_, block->size - 2 * guard_}; }
+  Block as_seen(const Range* block) const {
+    return {block->start + guard_, block->size - 2 * guard_, block->subdivided};
+  }
 
   // fast_path.hpp
   Address serve(Lock& lock, const Request& request, Lane& lane);

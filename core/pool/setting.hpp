@@ -50,6 +50,7 @@ struct Request {
 struct Block {
   Address start;
   size_t size;
+  bool is_subdivided = false;
 };
 
 // A block's start is found in constant time. An address inside one costs a pass over the live blocks.

@@ -91,6 +91,12 @@ void Pool::fence_ahead() {
   reclaimer_.settle();
 }
 
+bool Pool::is_idle() {
+  Lock lock(lock_);
+  DeviceScope scope = arena_.enter();
+  return reclaimer_.wait_a_moment();
+}
+
 Statistics Pool::statistics() {
   Lock lock(lock_);
   if (pending() > 0) {

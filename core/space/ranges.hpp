@@ -58,6 +58,7 @@ struct Range {
   uint8_t owner = 0;
   bool small = false;
   bool stitched = false;
+  bool subdivided = false;
   Users users = Users::own_stream;
 
   Address end() const { return start + size; }

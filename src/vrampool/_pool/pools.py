@@ -75,8 +75,7 @@ class Pool:
 
     def stats(self) -> Stats:
         fields = self._native.statistics()
-        is_on_device = self._native.kind is _core.Kind.device
-        outside = count_outside(self._native.device) if is_on_device else {}
+        outside = count_outside(self._native.kind.name, self._native.device)
         fields.update(by_library=FrozenBytes(fields["by_library"]), outside=FrozenBytes(outside))
         return Stats(**fields)
 

@@ -9,6 +9,7 @@ from vrampool._base.tables import Row, as_html, as_text, largest_first
 
 # For each library, how many bytes it holds on a device beside the pool.
 outside_counters: dict[str, Callable[[int], int]] = {}
+outside_pinned_counters: dict[str, Callable[[int], int]] = {}
 
 
 class FrozenBytes(dict[str, int]):
@@ -63,6 +64,7 @@ class Stats:
         return as_html("vrampool.Stats", self._rows())
 
 
-def count_outside(device: int) -> dict[str, int]:
-    counts = {library: count(device) for library, count in list(outside_counters.items())}
+def count_outside(kind: str, device: int) -> dict[str, int]:
+    counters = {"device": outside_counters, "pinned": outside_pinned_counters}.get(kind, {})
+    counts = {library: count(device) for library, count in list(counters.items())}
     return {library: nbytes for library, nbytes in counts.items() if nbytes}

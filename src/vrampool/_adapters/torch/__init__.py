@@ -8,7 +8,7 @@ import torch
 
 from vrampool import _core
 from vrampool._adapters import require_version
-from vrampool._adapters.torch import build, sharing
+from vrampool._adapters.torch import build, earlier, settings, sharing
 from vrampool._base.errors import Error
 from vrampool._pool import stats
 
@@ -20,8 +20,6 @@ def check() -> None:
     require_version("PyTorch", torch.__version__, (2, 11), (2, 14))
     if torch.version.cuda is None:
         raise Error(f"PyTorch {torch.__version__} is built without CUDA")
-    if torch.cuda.is_initialized():
-        raise Error("PyTorch has initialised CUDA already: call install() before its first use of the GPU")
     if (backend := torch.cuda.get_allocator_backend()) != "native":
         raise Error(f"the program gave PyTorch another allocator already: {backend}")
     # NCCL would keep each tensor's pages registered after the pool has given them back.
@@ -32,19 +30,31 @@ def check() -> None:
 
 
 def is_hooked() -> bool:
-    return _is_swapped
+    return _is_swapped and torch.cuda.get_allocator_backend() == "native"
 
 
 def hook() -> tuple[str, str]:
     global _is_swapped
     library = _load()
-    library.vrampool_torch_private_bytes.restype = ctypes.c_size_t
-    library.vrampool_torch_install(ctypes.c_void_p(_core.torch_hooks()))
+    library.vrampool_torch_install.restype = ctypes.c_char_p
+    library.vrampool_torch_outside_bytes.restype = ctypes.c_size_t
+    library.vrampool_torch_outside_pinned_bytes.restype = ctypes.c_size_t
+    library.vrampool_torch_is_segment.argtypes = [ctypes.c_void_p]
+    library.vrampool_torch_is_segment.restype = ctypes.c_bool
+    if failure := library.vrampool_torch_install(ctypes.c_void_p(_core.torch_hooks())):
+        raise Error(f"its allocator could not be replaced: {failure.decode(errors='replace')}")
     _is_swapped = True
-    stats.outside_counters["torch"] = library.vrampool_torch_private_bytes
+    stats.outside_counters["torch"] = library.vrampool_torch_outside_bytes
+    stats.outside_pinned_counters["torch"] = lambda device: library.vrampool_torch_outside_pinned_bytes()
     _core.add_provider(
         _core.Cost.workspace,
         lambda device: torch.cuda.is_initialized() and torch._C._cuda_clearCublasWorkspaces(),
     )
     sharing.take_over_pickling()
+    settings.keep_nccl_off_graph_buffers()
+    # Warnings come last, since the program may have made them errors.
+    settings.watch()
+    if torch.cuda.is_initialized():
+        earlier.adopt_graph_trees(library)
+        earlier.check_history()
     return "pooled", "its tensors come from the pool"

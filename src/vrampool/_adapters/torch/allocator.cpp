@@ -1,15 +1,11 @@
-// PyTorch's CUDA allocator, on the pool. Graph pools and MemPools stay with the native allocator.
-// build.py compiles this on first use.
+// PyTorch's CUDA allocator, on the pool. build.py compiles this on first use.
+#include <c10/core/StorageImpl.h>
 #include <c10/core/impl/GPUTrace.h>
-#include <c10/cuda/CUDAGuard.h>
 
-#include <map>
-
-#include "conversions.hpp"
-#include "forwarding.hpp"
-#include "history.hpp"
 #include "pinned.hpp"
-#include "routes.hpp"
+#include "private_pools.hpp"
+#include "reports/history.hpp"
+#include "reports/shortage.hpp"
 
 namespace vrampool {
 namespace {
@@ -18,23 +14,24 @@ class PoolAllocator;
 PoolAllocator* instance;  // never destroyed: tensors are still freed while the process exits
 void delete_block(void* block);
 
+// Its name stays "native". PyTorch checks it against `backend:` in the settings, and libraries turn features
+// off under any other.
 class PoolAllocator final : public ForwardingAllocator {
  public:
   PoolAllocator(CUDAAllocator& native, TorchHooks& hooks)
       : ForwardingAllocator(native),
         hooks_(hooks),
         routes_(hooks),
-        delete_private_(native.raw_deleter()),
-        caching_(native.isEnabled()) {}
-
-  std::string name() override { return "vrampool"; }
+        books_(hooks),
+        private_pools_(native, hooks, books_, routes_),
+        pinned_(*at::getHostAllocator(c10::DeviceType::CUDA), hooks, routes_) {}
 
   // Graph trees need every block, private ones too, to have this one deleter and itself as the context.
   c10::DeleterFnPtr raw_deleter() const override { return caching_ ? delete_block : native_.raw_deleter(); }
 
   void init(int device_count) override {
     native_.init(device_count);
-    has_one_device_ = device_count == 1;
+    std::call_once(started_, [&] { start(device_count); });
   }
 
   c10::DataPtr allocate(size_t size) override {
@@ -45,29 +42,38 @@ class PoolAllocator final : public ForwardingAllocator {
   }
 
   void* raw_alloc(size_t size) override {
+    if (!caching_) return native_.raw_alloc(size);
     Device device = c10::cuda::current_device();
     return take(size, device, for_pool(c10::cuda::getCurrentCUDAStream(device)));
   }
 
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
+    if (!caching_) return native_.raw_alloc_with_stream(size, stream);
     return take(size, c10::cuda::current_device(), {stream, false});
   }
 
   void raw_delete(void* block) override {
-    if (!free_if_pooled(block)) native_.raw_delete(block);
+    // With caching off, the native allocator would pass even a private pool's block to cudaFree.
+    if (caching_ || hooks_.block_at(block, true).start) return delete_owned(block);
+    native_.raw_delete(block);
   }
 
   void delete_owned(void* block) {
     if (!free_if_pooled(block)) delete_private_(block);
   }
 
+  // Graph trees from before install() hold storages with the native deleter, and accept only raw_deleter().
+  void adopt(c10::StorageImpl& storage) {
+    (void)storage._mutable_data_ptr_no_checks().compare_exchange_deleter(delete_private_, delete_block);
+  }
+
   using CUDAAllocator::recordStream;
   void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
     if (!data.get()) return;
     // A foreign tensor may be another library's array in the pool.
-    bool is_foreign = data.get_deleter() != delete_block;
-    if (hooks_.record_stream(data.get(), is_foreign, for_pool(stream))) return;
-    if (is_foreign) return native_.recordStream(data, stream);
+    bool is_foreign = data.get_deleter() != delete_block && data.get_deleter() != delete_private_;
+    if (hooks_.record_stream(data.get(), is_foreign, for_pool(stream)) || is_foreign) return;
+    private_pools_.note_recorded_stream();
     // The native allocator heeds only its own deleter. With no context, that never runs on this twin.
     c10::DataPtr twin(data.get(), nullptr, delete_private_, data.device());
     native_.recordStream(twin, stream);
@@ -90,7 +96,7 @@ class PoolAllocator final : public ForwardingAllocator {
 
   void enable(bool value) override {
     native_.enable(value);
-    caching_ = value;
+    caching_ = value && !never_caches_;
   }
 
   void emptyCache(PoolId pool) override {
@@ -99,16 +105,26 @@ class PoolAllocator final : public ForwardingAllocator {
   }
 
   // cuDNN's autotuner sizes its workspace by this.
-  void cacheInfo(Device device, size_t* largest) override { *largest = hooks_.headroom(device); }
+  void cacheInfo(Device device, size_t* largest) override {
+    books_.apply_cap(device);
+    *largest = hooks_.headroom(device);
+  }
 
   void setMemoryFraction(double fraction, Device device) override {
     native_.setMemoryFraction(fraction, device);
-    hooks_.limit_to_fraction(device, fraction);
+    books_.set_fraction(device, fraction);
+  }
+
+  void createOrIncrefPool(Device device, PoolId pool, std::shared_ptr<CUDAAllocator> users) override {
+    private_pools_.create_or_share(device, pool, std::move(users));
+  }
+  void releasePool(Device device, PoolId pool) override { private_pools_.release(device, pool); }
+  void setUseOnOOM(Device device, PoolId pool, bool use) override {
+    private_pools_.set_lends(device, pool, use);
   }
 
   void beginAllocateToPool(Device device, PoolId pool, std::function<bool(cudaStream_t)> filter) override {
-    native_.beginAllocateToPool(device, pool, filter);
-    routes_.begin(device, pool, filter);
+    private_pools_.begin(device, pool, filter);
   }
 
   void endAllocateToPool(Device device, PoolId pool) override {
@@ -116,8 +132,14 @@ class PoolAllocator final : public ForwardingAllocator {
     native_.endAllocateToPool(device, pool);
   }
 
+  std::shared_ptr<caching::AllocatorState> getCheckpointState(Device device, PoolId pool) override {
+    private_pools_.collect_recorded(device);
+    return native_.getCheckpointState(device, pool);
+  }
+
   caching::CheckpointDelta setCheckpointPoolState(Device device,
                                                   std::shared_ptr<caching::AllocatorState> state) override {
+    private_pools_.collect_recorded(device);
     caching::CheckpointDelta delta = native_.setCheckpointPoolState(device, std::move(state));
     for (c10::DataPtr& data : delta.dataptrs_allocd) data = adopt(std::move(data));
     return delta;
@@ -144,27 +166,18 @@ class PoolAllocator final : public ForwardingAllocator {
 
   caching::DeviceStats getDeviceStats(Device device) override {
     caching::DeviceStats stats = native_.getDeviceStats(device);
-    TorchUsage usage = hooks_.usage(device);
-    std::lock_guard lock(mutex_);
-    const Tally& tally = tallies_[device];
-    for (auto* bytes : {&stats.allocated_bytes, &stats.active_bytes, &stats.requested_bytes})
-      add(*bytes, usage.bytes, tally.at_reset.bytes);
-    for (auto* blocks : {&stats.allocation, &stats.active}) add(*blocks, usage.blocks, tally.at_reset.blocks);
-    add(stats.reserved_bytes, usage.reach, {});
-    stats.num_ooms += tally.shortages;
+    books_.complete(stats, device);
     return stats;
   }
 
   void resetAccumulatedStats(Device device) override {
     native_.resetAccumulatedStats(device);
-    TorchUsage usage = hooks_.usage(device);
-    std::lock_guard lock(mutex_);
-    tallies_[device] = {usage, 0};
+    books_.reset_accumulated(device);
   }
 
   void resetPeakStats(Device device) override {
     native_.resetPeakStats(device);
-    hooks_.reset_peaks(device);
+    books_.reset_peaks(device);
   }
 
   void recordHistory(bool on, caching::CreateContextFn gather, size_t most_entries,
@@ -174,13 +187,27 @@ class PoolAllocator final : public ForwardingAllocator {
     history_.configure(on, gather, most_entries, when, clear, skipped);
   }
 
+  void pushCompileContext(std::string& context) override {
+    native_.pushCompileContext(context);
+    history_.enter_compiled(context);
+  }
+
+  void popCompileContext() override {
+    native_.popCompileContext();
+    history_.leave_compiled();
+  }
+
   caching::SnapshotInfo snapshot(PoolId pool, bool with_traces) override {
     caching::SnapshotInfo snapshot = native_.snapshot(pool, with_traces);
     if (pool != PoolId{0, 0}) return snapshot;
     auto add_segment = [](void* to, TorchBlock block) {
-      instance->history_.add_segment(*static_cast<caching::SnapshotInfo*>(to), block);
+      if (!block.is_segment) instance->history_.add_segment(*static_cast<caching::SnapshotInfo*>(to), block);
     };
     hooks_.for_each_block(add_segment, &snapshot);
+    for (Device device = 0; device < device_count_; ++device) {
+      TorchUsage usage = hooks_.usage(device);
+      TorchHistory::add_unused(snapshot, device, usage.reach.now - usage.bytes.now);
+    }
     std::ranges::sort(snapshot.segments, {}, &caching::SegmentInfo::address);
     if (with_traces) history_.add_traces(snapshot);
     return snapshot;
@@ -188,8 +215,15 @@ class PoolAllocator final : public ForwardingAllocator {
 
 #ifdef HAS_getContextForPointer
   TorchHistory::Context getContextForPointer(const void* address) override {
-    TorchBlock block = hooks_.block_at(const_cast<void*>(address), true);
-    return block.start ? history_.context_of(block.start) : native_.getContextForPointer(address);
+    void* tensor = tensor_at(address, true).start;
+    return tensor ? history_.context_of(tensor) : native_.getContextForPointer(address);
+  }
+#endif
+
+#ifdef HAS_annotateMemory
+  void annotateMemory(const void* address, const std::string& note) override {
+    void* tensor = tensor_at(address, true).start;
+    tensor ? history_.annotated(tensor, note) : native_.annotateMemory(address, note);
   }
 #endif
 
@@ -199,25 +233,40 @@ class PoolAllocator final : public ForwardingAllocator {
     observers_.push_back(std::move(observer));
   }
 
-  const TorchRoutes& routes() const { return routes_; }
-
-  size_t private_bytes(Device device) {
-    if (!native_.initialized() || device >= c10::cuda::device_count()) return 0;
-    return static_cast<size_t>(native_.getDeviceStats(device).reserved_bytes[0].current);
+#ifdef HAS_attachOomRejectionObserver
+  void attachOomRejectionObserver(caching::OomRejectionObserver observer) override {
+    native_.attachOomRejectionObserver(observer);
+    std::lock_guard lock(mutex_);
+    rejection_observers_.push_back(std::move(observer));
   }
+#endif
 
-  // Gives back the memory of dead graphs and MemPools. PyTorch forbids that during a capture.
+  PinnedAllocator& pinned() { return pinned_; }
+  TorchBooks& books() { return books_; }
+  bool is_segment(void* start) { return hooks_.block_at(start, false).is_segment; }
+
+  // Gives back the native allocator's cache: dead graphs and MemPools, and what it had before install().
   void drain() {
-    if (native_.initialized() && !routes_.any() && !hooks_.capture_is_open() &&
-        private_bytes(c10::cuda::current_device()) > 0)
-      native_.emptyCache({0, 0});
+    if (hooks_.capture_is_open()) return;
+    books_.note_drained();
+    if (books_.native_has_memory()) native_.emptyCache({0, 0});
+    pinned_.drain();
   }
 
  private:
-  struct Tally {
-    TorchUsage at_reset;
-    int64_t shortages;
-  };
+  // Not before PyTorch starts: until then the program may change the settings, and a bad one must raise
+  // there.
+  void start(int device_count) {
+    never_caches_ = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
+    // Asked for while caching is off, the native deleter would be cudaFree.
+    bool is_enabled = native_.isEnabled();
+    native_.enable(true);
+    delete_private_ = native_.raw_deleter();
+    enable(is_enabled);
+    books_.open(native_, device_count);
+    device_count_ = device_count;
+    has_one_device_ = device_count == 1;
+  }
 
   static c10::DataPtr own(void* block, Device device) {
     return {block, block, delete_block, c10::Device(c10::DeviceType::CUDA, device)};
@@ -226,19 +275,23 @@ class PoolAllocator final : public ForwardingAllocator {
     return own(native.release_context(), native.device().index());
   }
 
-  // The pool does not tell small blocks from large, so only the totals are kept.
-  static void add(c10::CachingAllocator::StatArray& stats, TorchAmount amount, TorchAmount at_reset) {
-    add_to_stat(stats[0], amount, at_reset);
+  // None if it is not the pool's, or lies in a private pool.
+  TorchBlock tensor_at(const void* address, bool may_be_inside) {
+    TorchBlock block = hooks_.block_at(const_cast<void*>(address), may_be_inside);
+    return block.is_segment ? TorchBlock{} : block;
   }
 
   void* take(size_t size, Device device, TorchStream stream) {
     if (size == 0) return nullptr;
     auto handle = static_cast<cudaStream_t>(stream.handle);
+    if (books_.has_dead_cache()) [[unlikely]]
+      drain_rather_than_grow(size, device);
     if (routes_.any() && routes_.takes(device, handle)) [[unlikely]]
-      return take_private(size, handle);
+      return take_private(size, device, handle);
+    books_.apply_cap(device);
     void* block = hooks_.allocate(size, device, stream);
-    if (!block) [[unlikely]]
-      report_shortage(size, device, handle);
+    if (!block && !(block = take_under_cap(size, device, stream))) [[unlikely]]
+      return borrow_or_fail(size, device, handle);
     if (history_.is_on()) [[unlikely]]
       history_.allocated(block, size, device, handle, getUserMetadata());
     if (c10::memoryProfilingEnabled()) [[unlikely]]
@@ -255,57 +308,95 @@ class PoolAllocator final : public ForwardingAllocator {
     if (was_profiled_.load(std::memory_order_relaxed) && c10::memoryProfilingEnabled()) [[unlikely]]
       report_to_profiler(block, false);
     const auto* sanitizer = c10::impl::GPUTrace::get_trace();
-    if (sanitizer && hooks_.block_at(block, false).start) [[unlikely]]
+    if (sanitizer && tensor_at(block, false).start) [[unlikely]]
       (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(block));
     return hooks_.free(block);
   }
 
-  [[gnu::noinline]] void* take_private(size_t size, cudaStream_t stream) {
-    try {
-      return native_.raw_alloc_with_stream(size, stream);
-    } catch (const c10::OutOfMemoryError&) {
-      hooks_.trim();
-      return native_.raw_alloc_with_stream(size, stream);
-    }
+  // Not while the device is busy, since cudaFree would wait for it.
+  [[gnu::noinline]] void drain_rather_than_grow(size_t size, Device device) {
+    if (size <= c10::CachingAllocator::kSmallSize) return;
+    TorchUsage usage = hooks_.usage(device);
+    if (usage.bytes.now + size > usage.reach.now && hooks_.is_idle(device)) drain();
   }
 
-  [[noreturn, gnu::noinline]] void report_shortage(size_t size, Device device, cudaStream_t stream) {
-    std::string message = hooks_.shortage();
-    std::unique_lock lock(mutex_);
-    ++tallies_[device].shortages;
-    auto observers = observers_;
-    lock.unlock();
+  [[gnu::noinline]] void* take_private(size_t size, Device device, cudaStream_t stream) {
+    void* block = private_pools_.take(size, device, stream);
+    if (!block && widen_cap(device)) block = private_pools_.take(size, device, stream);
+    if (!block) report_shortage(size, device, stream, hooks_.shortage());
+    return block;
+  }
+
+  [[gnu::noinline]] void* borrow_or_fail(size_t size, Device device, cudaStream_t stream) {
+    std::string reason = hooks_.shortage();
+    void* block = private_pools_.borrow(size, device, stream);
+    if (!block) report_shortage(size, device, stream, reason);
+    return block;
+  }
+
+  [[gnu::noinline]] void* take_under_cap(size_t size, Device device, TorchStream stream) {
+    return widen_cap(device) ? hooks_.allocate(size, device, stream) : nullptr;
+  }
+
+  // The native allocator's cache counts against the cap, which the pool knows only as a smaller one.
+  bool widen_cap(Device device) {
+    if (books_.cap(device) && books_.outside(device) > 0) drain();
+    return books_.apply_cap(device);
+  }
+
+  [[noreturn, gnu::noinline]] void report_shortage(size_t size, Device device, cudaStream_t stream,
+                                                   std::string reason) {
     auto [free_bytes, total_bytes] = getMemoryInfo(device);
-    TorchUsage usage = hooks_.usage(device);
+    std::optional<size_t> cap = books_.cap(device);
+    TorchBooks::Totals held = books_.totals(device);
+    bool is_rejection = false;
+#ifdef HAS_attachOomRejectionObserver
+    is_rejection =
+        caching::CUDAAllocatorConfig::throw_on_cudamalloc_oom() && !books_.cap_allows(device, size);
+#endif
+    books_.count_shortage(device, is_rejection);
     if (history_.is_on()) history_.ran_out(size, free_bytes, device, stream);
-    c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(size), usage.bytes.now, usage.reach.now,
+    c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(size), held.bytes, held.reserved,
                                      c10::Device(c10::DeviceType::CUDA, device));
-    for (const auto& observer : observers) observer(device, size, total_bytes, free_bytes);
-    // Accelerate, Lightning and others look for these first words before they shrink a batch.
-    TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. vrampool is ", message);
+    if (is_rejection)
+      for (const auto& observer : copy_of(rejection_observers_))
+        observer(device, size, held.reserved, total_bytes);
+    for (const auto& observer : copy_of(observers_))
+      observer(device, size, cap.value_or(total_bytes), free_bytes);
+    TORCH_CHECK_WITH(OutOfMemoryError, false, describe_shortage(size, device, free_bytes, total_bytes, cap),
+                     "vrampool is ", reason);
+  }
+
+  // Observers take the GIL, so they run outside the mutex.
+  std::vector<caching::OutOfMemoryObserver> copy_of(const std::vector<caching::OutOfMemoryObserver>& list) {
+    std::lock_guard lock(mutex_);
+    return list;
   }
 
   [[gnu::noinline]] void report_to_profiler(void* address, bool is_new) {
     was_profiled_ = true;  // until then, frees need not ask
-    TorchBlock block = hooks_.block_at(address, false);
+    TorchBlock block = tensor_at(address, false);
     if (!block.start) return;
-    TorchUsage usage = hooks_.usage(block.device);
+    auto device = static_cast<Device>(block.device);
     auto size = static_cast<int64_t>(block.size);
-    c10::reportMemoryUsageToProfiler(address, is_new ? size : -size,
-                                     usage.bytes.now - (is_new ? 0 : block.size), usage.reach.now,
-                                     c10::Device(c10::DeviceType::CUDA, static_cast<Device>(block.device)));
+    TorchBooks::Totals held = books_.totals(device);
+    c10::reportMemoryUsageToProfiler(address, is_new ? size : -size, held.bytes - (is_new ? 0 : size),
+                                     held.reserved, c10::Device(c10::DeviceType::CUDA, device));
   }
 
   TorchHooks& hooks_;
   TorchRoutes routes_;
+  TorchBooks books_;
+  PrivatePools private_pools_;
+  PinnedAllocator pinned_;
   TorchHistory history_;
-  // Asked for while caching is off, the native deleter would be cudaFree.
-  const c10::DeleterFnPtr delete_private_;
-  std::atomic<bool> caching_;
-  std::atomic<bool> has_one_device_ = false, was_profiled_ = false;
+  std::once_flag started_;
+  int device_count_ = 0;
+  c10::DeleterFnPtr delete_private_ = nullptr;
+  bool never_caches_ = false;
+  std::atomic<bool> caching_ = true, has_one_device_ = false, was_profiled_ = false;
   std::mutex mutex_;
-  std::map<Device, Tally> tallies_;
-  std::vector<caching::OutOfMemoryObserver> observers_;
+  std::vector<caching::OutOfMemoryObserver> observers_, rejection_observers_;
 };
 
 void delete_block(void* block) { instance->delete_owned(block); }
@@ -324,17 +415,31 @@ void drain() noexcept {
 #pragma GCC visibility push(default)
 extern "C" {
 
-size_t vrampool_torch_private_bytes(int device) noexcept {
-  return vrampool::instance->private_bytes(static_cast<c10::DeviceIndex>(device));
+size_t vrampool_torch_outside_bytes(int device) noexcept {
+  return vrampool::instance->books().outside(static_cast<c10::DeviceIndex>(device));
 }
 
-void vrampool_torch_install(vrampool::TorchHooks* hooks) noexcept {
+size_t vrampool_torch_outside_pinned_bytes() noexcept { return vrampool::instance->pinned().outside(); }
+
+bool vrampool_torch_is_segment(void* start) noexcept { return vrampool::instance->is_segment(start); }
+
+void vrampool_torch_adopt(c10::StorageImpl* storage) noexcept { vrampool::instance->adopt(*storage); }
+
+// Returns why it failed, having replaced nothing, or else null.
+const char* vrampool_torch_install(vrampool::TorchHooks* hooks) noexcept {
   using namespace vrampool;
-  instance = new PoolAllocator(*caching::get(), *hooks);
+  try {
+    instance = new PoolAllocator(*caching::get(), *hooks);
+    if (instance->initialized()) instance->init(c10::cuda::device_count());
+    hooks->add_cache(drain);
+  } catch (const std::exception& error) {
+    static const std::string reason = error.what();
+    return reason.c_str();
+  }
   caching::allocator.store(instance);
   c10::SetAllocator(c10::DeviceType::CUDA, instance, 1);
-  at::setHostAllocator(c10::DeviceType::CUDA, new PinnedAllocator(*hooks, instance->routes()), 1);
-  hooks->add_cache(drain);
+  at::setHostAllocator(c10::DeviceType::CUDA, &instance->pinned(), 1);
+  return nullptr;
 }
 }
 #pragma GCC visibility pop

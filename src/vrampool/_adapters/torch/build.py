@@ -17,26 +17,29 @@ from vrampool._base.errors import Error
 _HERE = Path(__file__).parent
 _INCLUDE = _HERE.parents[1] / "include"
 _TORCH = Path(torch.__file__).parent
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Virtual functions that only some versions have.
 _OPTIONAL_METHODS = (
     "allocateWithAddress",
+    "annotateMemory",
     "attachOomRejectionObserver",
     "getContextForPointer",
     "markCaptureBegin",
+    "record_history",
     "supportsUserMetadata",
 )
 
 
 def load() -> ctypes.CDLL:
     identity = hashlib.sha256(f"{torch.__version__} {torch.version.git_version} {_TORCH}".encode())
-    for source in [*sorted(_HERE.glob("*.[ch]pp")), _INCLUDE / "vrampool/detail/torch_hooks.hpp"]:
+    for source in [*sorted(_HERE.rglob("*.[ch]pp")), _INCLUDE / "vrampool/detail/torch_hooks.hpp"]:
         identity.update(source.read_bytes())
     name = f"torch-{identity.hexdigest()[:20]}.so"
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vrampool"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return _load_from(folder / name)
-    except (OSError, RuntimeError):  # no home, a read-only one, or a damaged file in it
+    except (OSError, RuntimeError):  # no home, or a read-only one
         try:
             with tempfile.TemporaryDirectory() as temporary:
                 return _load_from(Path(temporary) / name)
@@ -45,27 +48,47 @@ def load() -> ctypes.CDLL:
 
 
 def _load_from(library: Path) -> ctypes.CDLL:
-    if not library.exists():
-        # Processes that start together each build a copy, and the rename is atomic.
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            built = Path(folder) / library.name
-            linking = [f"-L{_TORCH / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"]
-            _compile("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-o", str(built), *linking)
-            built.replace(library)
-    return ctypes.CDLL(str(library))
+    if not _is_intact(library):
+        _build(library)
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError:  # a folder that is mounted noexec
+        with tempfile.TemporaryDirectory() as temporary:
+            return ctypes.CDLL(shutil.copy(str(library), temporary))
+
+
+def _is_intact(library: Path) -> bool:
+    """Loading a library that is cut short can crash, so each ends in a checksum, which the loader ignores."""
+    try:
+        data = library.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(data[:-_CHECKSUM_BYTES]).digest() == data[-_CHECKSUM_BYTES:]
+
+
+def _build(library: Path) -> None:
+    # Processes that start together each build a copy, and the rename is atomic.
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        built = Path(folder) / library.name
+        linking = [f"-L{_TORCH / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu", "-ldl"]
+        _compile("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-o", str(built), *linking)
+        data = built.read_bytes()
+        built.write_bytes(data + hashlib.sha256(data).digest())
+        built.replace(library)
 
 
 def _compile(*options: str) -> None:
-    declarations = _TORCH / "include/c10/cuda/CUDACachingAllocator.h"
-    if not declarations.exists():
-        raise Error(f"this PyTorch came without its C++ headers: {declarations} is missing")
-    text = declarations.read_text(encoding="utf-8")
+    text = ""
+    for name in ("c10/cuda/CUDACachingAllocator.h", "ATen/core/CachingHostAllocator.h"):
+        if not (header := _TORCH / "include" / name).exists():
+            raise Error(f"this PyTorch came without its C++ headers: {header} is missing")
+        text += header.read_text(encoding="utf-8")
     command = [
         *_find_compiler(),
         "-std=c++20",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE",
-        *(f"-DHAS_{method}" for method in _OPTIONAL_METHODS if method in text),
+        *(f"-DHAS_{method}" for method in _OPTIONAL_METHODS if f" {method}(" in text),
         *(f"-isystem{folder}" for folder in [_TORCH / "include", *_find_cuda_headers()]),
         f"-I{_INCLUDE}",
         str(_HERE / "allocator.cpp"),

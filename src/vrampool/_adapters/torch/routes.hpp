@@ -40,6 +40,11 @@ class TorchRoutes {
     any_ = !routes_.empty();
   }
 
+  bool leads_to(c10::DeviceIndex device, c10::MempoolId_t pool) {
+    std::lock_guard lock(mutex_);
+    return std::ranges::any_of(routes_, [&](const Route& r) { return r.device == device && r.pool == pool; });
+  }
+
   bool takes(c10::DeviceIndex device, cudaStream_t stream) {
     std::lock_guard lock(mutex_);
     for (Route& route : routes_) {

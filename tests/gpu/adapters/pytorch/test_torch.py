@@ -2,15 +2,13 @@
 
 import gc
 import pickle
+import re
 
 import pytest
 from support import GIB, MIB, stall
+from support.pytorch import cap_at, take
 
 import vrampool
-
-
-def take(torch, size):
-    return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
 def test_its_statistics_keep_their_meaning(torch, cupy):
@@ -35,16 +33,19 @@ def test_running_out_raises_its_own_class_and_tells_observers(torch, cupy):
     vrampool.pool().limit = GIB
     torch.cuda.init()
     torch._C._cuda_attach_out_of_memory_observer(lambda *details: seen.append(details[1]))
-    with pytest.raises(torch.OutOfMemoryError, match=r"CUDA out of memory\. ") as failure:
+    with pytest.raises(
+        torch.OutOfMemoryError, match=r"CUDA out of memory\. Tried to allocate 500"
+    ) as failure:
         take(torch, 500 * MIB)
     for fact in ["for 500.00 MiB", "limit of 1.00 GiB", "cupy 600.00 MiB", "others hold"]:
         assert fact in str(failure.value)
+    assert re.search(r"(Process \d+|this process) has .* memory in use", str(failure.value))
     assert (seen, torch.cuda.memory_stats()["num_ooms"]) == ([500 * MIB], 1)
     del array
     assert take(torch, 500 * MIB).fill_(1).max().item() == 1
 
     vrampool.pool().limit = None
-    torch.cuda.set_per_process_memory_fraction(GIB / vrampool.device_memory()[1])
+    cap_at(torch, GIB)
     with pytest.raises(torch.OutOfMemoryError, match="torch's own limit"):
         take(torch, 2 * GIB)
     assert cupy.empty(2 * GIB, "uint8").nbytes == 2 * GIB
@@ -93,7 +94,7 @@ def test_an_unrecorded_reader_is_safe_from_other_streams_and_from_trimming(torch
     assert (result.max().item(), successor.min().item()) == (1, 7)
 
 
-def test_a_graph_lives_outside_the_pool_and_survives_it(torch):
+def test_a_graph_survives_what_the_pool_does_during_and_after_its_capture(torch):
     older, spare = torch.full((MIB,), 3.0, device="cuda"), take(torch, 64 * MIB)
     graph = torch.cuda.CUDAGraph()
     (older * 2).sum()
@@ -104,7 +105,7 @@ def test_a_graph_lives_outside_the_pool_and_survives_it(torch):
         vrampool.free_unused()
         vrampool.pool().allocate(128 * MIB).free()
     newcomers = [torch.full((MIB,), 7.0, device="cuda") for _ in range(40)]
-    assert vrampool.free_unused().outside["torch"] >= result.nbytes
+    assert vrampool.free_unused().in_use >= 41 * result.nbytes
     graph.replay()
     assert result.min().item() == result.max().item() == 6
     assert all((tensor == 7).all() for tensor in newcomers)
@@ -112,7 +113,7 @@ def test_a_graph_lives_outside_the_pool_and_survives_it(torch):
     gc.collect()
     torch.cuda.synchronize()
     stats = vrampool.free_unused()
-    assert (stats.outside, stats.pending) == ({}, 0)
+    assert (stats.outside, stats.pending, stats.reserved) == ({}, 0, 0)
 
 
 def test_a_capture_that_fails_leaves_the_pool_working(torch):
@@ -130,7 +131,8 @@ def test_snapshots_and_the_profiler_see_its_tensors(torch, tmp_path):
     take(torch, 1000)
     torch.cuda.memory._dump_snapshot(tmp_path / "snapshot.pickle")
     snapshot = pickle.loads((tmp_path / "snapshot.pickle").read_bytes())
-    (block,) = [block for segment in snapshot["segments"] for block in segment["blocks"]]
+    blocks = [block for segment in snapshot["segments"] for block in segment["blocks"]]
+    (block,) = [block for block in blocks if block["state"] != "inactive"]
     assert (block["address"], block["size"]) == (kept.data_ptr(), kept.nbytes)
     assert "take" in [frame["name"] for frame in block["frames"]]
     events = [(event["action"], event["size"]) for event in snapshot["device_traces"][0]]
@@ -161,28 +163,49 @@ def test_arrays_of_the_pool_cross_to_both_libraries(torch, cupy):
     assert vrampool.stats().by_library["python"] == 0
 
 
-@pytest.mark.new_process
-def test_once_initialised_it_is_left_on_its_own_allocator():
-    import torch
-
-    older = torch.ones(8, device="cuda")
-    with pytest.warns(RuntimeWarning, match="left torch on its own allocator: .*initialised CUDA already"):
-        assert vrampool.install()["torch"].state == "left out"
-    with pytest.raises(vrampool.Error, match="initialised CUDA already"):
-        vrampool.install("torch")
-    assert ((older + 1).sum().item(), vrampool.stats().in_use) == (16, 0)
-
-
-def test_a_private_tensor_may_be_dropped_while_caching_is_off(torch):
+def test_while_caching_is_off_memory_is_the_drivers_and_private_tensors_may_be_dropped(torch, cupy):
     private = torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(private):
         first, second, third = (torch.full((256,), float(value), device="cuda") for value in range(3))
     torch.cuda.memory.caching_allocator_enable(False)
-    uncached = torch.ones(256, device="cuda")
+    in_use = vrampool.pool().in_use
+    uncached, raw = torch.ones(256, device="cuda"), torch.cuda.caching_allocator_alloc(MIB)
+    assert vrampool.pool().in_use == in_use
+    assert cupy.cuda.runtime.ipcGetMemHandle(raw)
+    torch.cuda.caching_allocator_delete(raw)
     del first, third
     assert (second + uncached).sum().item() == 512
     torch.cuda.memory.caching_allocator_enable(True)
     assert torch.cuda.memory_allocated() == second.nbytes
+    vrampool.pool().limit = GIB
+    with pytest.warns(RuntimeWarning, match="bypasses vrampool and its limit"):
+        torch.cuda.memory.caching_allocator_enable(False)
+
+
+def test_a_pinned_tensor_waits_for_the_streams_that_copied_it_and_for_no_other(torch):
+    def pinned(value):
+        return torch.empty(16 * MIB, dtype=torch.uint8, pin_memory=True).fill_(value)
+
+    copier, unrelated, target = torch.cuda.Stream(), torch.cuda.Stream(), take(torch, 8 * MIB)
+    stall(torch, copier, 0)
+    spare, source = pinned(0), pinned(1)
+    del spare
+    torch.cuda.synchronize()
+    stall(torch, unrelated, 3)
+    stall(torch, copier, 0.5)
+    with torch.cuda.stream(copier):
+        target.copy_(source[8 * MIB :], non_blocking=True)
+    address = source.data_ptr()
+    del source
+    assert address not in [pinned(7).data_ptr() for _ in range(3)]
+    assert not copier.query()
+    copier.synchronize()
+    assert address in [tensor.data_ptr() for tensor in (pinned(7), pinned(7))]
+    assert not unrelated.query()
+    assert target.max().item() == 1
+    stats = torch.cuda.host_memory_stats()
+    assert (stats["active_bytes.current"], stats["active_bytes.peak"]) == (0, 32 * MIB)
+    assert stats["num_host_alloc"] > 0
 
 
 @pytest.mark.new_process(TORCH_CUDA_SANITIZER="1")

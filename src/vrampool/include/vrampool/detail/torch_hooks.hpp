@@ -17,6 +17,7 @@ struct TorchBlock {
   void* start;  // null if there is none
   size_t size;
   int device;
+  bool is_segment;
 };
 
 struct TorchAmount {
@@ -25,7 +26,8 @@ struct TorchAmount {
 
 struct TorchUsage {
   TorchAmount bytes, blocks;
-  TorchAmount reach;  // PyTorch's bytes plus the pool's unused ones
+  TorchAmount reach;          // PyTorch's bytes plus the pool's unused ones
+  uint64_t growths, shrinks;  // of the whole pool
 };
 
 // In place of a device's number: the pinned pool.
@@ -38,7 +40,10 @@ class TorchHooks {
   // The stream matters only if it is capturing.
   virtual void* allocate_pinned(size_t size, TorchStream stream) = 0;
   virtual const char* shortage() = 0;
-  // Both are false if the block is not the pool's.
+  // For a private pool. Like cudaMalloc's memory, a segment belongs to no stream. Null if out of memory.
+  virtual void* allocate_segment(size_t size, int device) = 0;
+  virtual void free_segment(void* segment, int device) noexcept = 0;
+  // Both are false if the block is not the pool's, or is a segment: its first tensor has the same address.
   virtual bool free(void* block) noexcept = 0;
   virtual bool record_stream(void* address, bool may_be_inside, TorchStream stream) = 0;
   // For any address in a pinned block of the pool. `block` is its start, if PyTorch allocated it.
@@ -47,16 +52,23 @@ class TorchHooks {
   virtual void for_each_block(void (*visit)(void* context, TorchBlock block), void* context) = 0;
 
   virtual TorchUsage usage(int device) = 0;
-  virtual void reset_peaks(int device) = 0;
-  virtual void limit_to_fraction(int device, double fraction) = 0;
+  // Returns the usage as it was just before.
+  virtual TorchUsage reset_peaks(int device) = 0;
+  // Of PyTorch's own bytes. SIZE_MAX lifts it.
+  virtual void set_limit(int device, size_t bytes) = 0;
+  virtual size_t capacity(int device) = 0;
   // The most that one more block could have.
   virtual size_t headroom(int device) = 0;
   virtual void trim() = 0;
+  // Gives back what has finished, and waits for nothing.
+  virtual void trim_finished(int device) = 0;
   virtual void trim_pinned() = 0;
   // To be emptied under pressure. `empty` must not throw.
   virtual void add_cache(void (*empty)()) = 0;
   virtual void open_to(int device, int reader) = 0;
 
+  // Whether cudaFree would return at once.
+  virtual bool is_idle(int device) = 0;
   virtual bool capture_is_open() = 0;
   virtual void announce_capture(TorchStream stream, int device) = 0;
   virtual void notice_capture(TorchStream stream, int device) = 0;

@@ -1,5 +1,5 @@
 // The pool's blocks in PyTorch's memory snapshots. The viewer wants every block inside a segment, and the
-// pool has none, so each tensor appears as a segment of its own.
+// pool has none, so each tensor appears as a segment of its own, and the unused memory as one more.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -58,6 +58,23 @@ class TorchHistory {
           context ? context : found.mapped().context, "");
   }
 
+#ifdef HAS_annotateMemory
+  void annotated(void* block, const std::string& note) {
+    Context context = gather(When::ALLOC);
+    std::lock_guard lock(mutex_);
+    if (auto found = origins_.find(block); found != origins_.end())
+      add({Entry::ANNOTATE}, block, found->second, context, note);
+  }
+#endif
+
+  // Of torch.compile, on this thread.
+  void enter_compiled(const std::string& name) {
+    if (is_on()) compiled_.push_back(name);
+  }
+  void leave_compiled() {
+    if (!compiled_.empty()) compiled_.pop_back();
+  }
+
   void ran_out(size_t size, size_t free_bytes, c10::DeviceIndex device, cudaStream_t stream) {
     Context context = gather(When::ALLOC);
     std::lock_guard lock(mutex_);
@@ -79,12 +96,22 @@ class TorchHistory {
     segment.address = reinterpret_cast<size_t>(block.start);
     segment.total_size = segment.allocated_size = segment.active_size = block.size;
     segment.stream = origin.stream;
-    segment.is_large = block.size > (1 << 20);
+    segment.is_large = true;  // as in the statistics
     caching::BlockInfo& info = segment.blocks.emplace_back();
     info.size = block.size;
     info.allocated = info.active = true;
     segment.requested_size = info.requested_size = origin.size;
     segment.context_when_allocated = info.context_when_allocated = origin.context;
+  }
+
+  // Unused memory has no one place, since its pages can be stitched. It is shown above every real address.
+  static void add_unused(caching::SnapshotInfo& snapshot, c10::DeviceIndex device, size_t size) {
+    if (size == 0) return;
+    caching::SegmentInfo& segment = snapshot.segments.emplace_back();
+    segment.device = device;
+    segment.address = (size_t{1} << 49) + (static_cast<size_t>(device) << 42);
+    segment.is_large = true;
+    segment.total_size = segment.blocks.emplace_back().size = size;
   }
 
   // Merges by time with the native allocator's entries, which are those of graph pools.
@@ -122,10 +149,11 @@ class TorchHistory {
       if (!(skipped_ >> action & 1))
         entries_.emplace_back(action, origin.device, reinterpret_cast<size_t>(block), origin.size,
                               origin.stream, c10::MempoolId_t{0, 0}, c10::getApproximateTime(), context,
-                              "N/A", note);
+                              compiled_.empty() ? "N/A" : compiled_.back(), note);
     while (entries_.size() > most_entries_) entries_.pop_front();
   }
 
+  static inline thread_local std::vector<std::string> compiled_;
   std::atomic<bool> on_ = false;
   std::atomic<caching::CreateContextFn> gather_ = nullptr;
   std::atomic<When> when_ = When::NEVER;

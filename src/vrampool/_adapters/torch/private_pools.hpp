@@ -1,0 +1,243 @@
+// Graph pools and MemPools. The native allocator keeps their books, and the pool supplies their segments.
+//
+// The native allocator asks for a segment under its mutex. The pool must not be asked there: it may take the
+// GIL, or ask providers, who call the native allocator. So the request is thrown back to our caller, who
+// fetches the segment with no lock held and calls again. Nothing has changed by then, as cudaMalloc may throw
+// at the same point.
+#pragma once
+
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/util/ScopeExit.h>
+
+#include <set>
+#include <thread>
+
+#include "forwarding.hpp"
+#include "reports/books.hpp"
+#include "routes.hpp"
+
+namespace vrampool {
+
+// What this thread's call of the native allocator may have.
+struct NativeCall {
+  struct WouldGrow {
+    size_t size;
+  };
+  static inline thread_local NativeCall* current = nullptr;
+
+  bool may_grow = true;
+  bool refuses_once = false;
+  void* segment = nullptr;
+  size_t segment_size = 0;
+
+  // Throws WouldGrow.
+  void* run(caching::CUDAAllocator& native, size_t size, cudaStream_t stream) {
+    auto restore = c10::make_scope_exit([outer = std::exchange(current, this)] { current = outer; });
+    return native.raw_alloc_with_stream(size, stream);
+  }
+};
+
+// The native allocator runs this whenever none of its free blocks fits.
+class BeforeNativeGrowth final : public c10::FreeMemoryCallback {
+ public:
+  explicit BeforeNativeGrowth(TorchHooks& hooks) : hooks_(hooks) {}
+
+  bool Execute() override {
+    // Only a storage from before install() calls it without us, to resize. It can't ask the pool for room.
+    if (!NativeCall::current)
+      hooks_.trim_finished(c10::cuda::current_device());
+    else if (!NativeCall::current->may_grow)
+      throw NativeCall::WouldGrow{};
+    return false;
+  }
+
+ private:
+  TorchHooks& hooks_;
+};
+
+class PoolSegments final : public ForwardingAllocator {
+ public:
+  PoolSegments(CUDAAllocator& native, TorchBooks& books, Device device)
+      : ForwardingAllocator(native), books_(books), device_(device) {}
+
+  void* raw_alloc(size_t size) override {
+    NativeCall* call = NativeCall::current;
+    if (!call) return allocate_outside(size);
+    if (std::exchange(call->refuses_once, false)) return nullptr;
+    if (!call->segment || call->segment_size != size) throw NativeCall::WouldGrow{size};
+    return std::exchange(call->segment, nullptr);
+  }
+
+  void raw_delete(void* segment) override {
+    if (!books_.give_back_segment(segment, device_)) C10_CUDA_CHECK(cudaFree(segment));
+  }
+
+ private:
+  // For a storage from before install(), which nobody can throw back to.
+  void* allocate_outside(size_t size) {
+    void* segment = nullptr;
+    return books_.cap_allows(device_, size) && cudaMalloc(&segment, size) == cudaSuccess ? segment : nullptr;
+  }
+
+  TorchBooks& books_;
+  const Device device_;
+};
+
+// A user's own allocator. The native allocator's check of the cap would miss the pool's tensors.
+class CappedSegments final : public ForwardingAllocator {
+ public:
+  CappedSegments(std::shared_ptr<CUDAAllocator> users, TorchBooks& books, Device device)
+      : ForwardingAllocator(*users), users_(std::move(users)), books_(books), device_(device) {}
+
+  void* raw_alloc(size_t size) override {
+    return books_.cap_allows(device_, size) ? users_->raw_alloc(size) : nullptr;
+  }
+
+ private:
+  const std::shared_ptr<CUDAAllocator> users_;
+  TorchBooks& books_;
+  const Device device_;
+};
+
+class PrivatePools {
+ public:
+  using Device = c10::DeviceIndex;
+  using PoolId = c10::MempoolId_t;
+
+  PrivatePools(caching::CUDAAllocator& native, TorchHooks& hooks, TorchBooks& books, TorchRoutes& routes)
+      : native_(native), hooks_(hooks), books_(books), routes_(routes) {
+    c10::FreeCudaMemoryCallbacksRegistry()->Register(
+        "vrampool", [&hooks] { return std::make_unique<BeforeNativeGrowth>(hooks); });
+  }
+
+  void create_or_share(Device device, PoolId pool, std::shared_ptr<caching::CUDAAllocator> users) {
+    if (users)
+      native_.createOrIncrefPool(device, pool, std::make_shared<CappedSegments>(users, books_, device));
+    else if (is_in_use({device, pool}) || !create(device, pool))
+      native_.createOrIncrefPool(device, pool, nullptr);
+    std::lock_guard lock(mutex_);
+    in_use_.emplace(device, pool);
+  }
+
+  void release(Device device, PoolId pool) {
+    bool is_last = native_.getPoolUseCount(device, pool) == 1;
+    native_.releasePool(device, pool);
+    std::lock_guard lock(mutex_);
+    if (is_last) in_use_.erase({device, pool});
+  }
+
+  void begin(Device device, PoolId pool, const TorchRoutes::Filter& filter) {
+    collect_recorded(device);
+    create_or_share(device, pool, nullptr);
+    auto let_go = c10::make_scope_exit([&] { release(device, pool); });
+    native_.beginAllocateToPool(device, pool, filter);
+    routes_.begin(device, pool, filter);
+  }
+
+  void set_lends(Device device, PoolId pool, bool lends) {
+    native_.setUseOnOOM(device, pool, lends);
+    std::lock_guard lock(mutex_);
+    if (lends)
+      lenders_.emplace(device, pool);
+    else
+      lenders_.erase({device, pool});
+  }
+
+  // Null if the pool is out of memory.
+  void* take(size_t size, Device device, cudaStream_t stream) {
+    try {
+      return take_with_segment(size, device, stream);
+    } catch (const c10::OutOfMemoryError&) {
+      // The private pool has its memory from elsewhere, and the pool may hold what it needs.
+      if (!books_.cap_allows(device, size)) throw;
+      hooks_.trim();
+      return take_with_segment(size, device, stream);
+    }
+  }
+
+  // A free block of some MemPool(use_on_oom=True), or null.
+  void* borrow(size_t size, Device device, cudaStream_t stream) {
+    for (auto [its_device, pool] : (std::lock_guard(mutex_), Names(lenders_))) {
+      if (its_device != device || routes_.leads_to(device, pool)) continue;
+      auto is_this_thread = [id = std::this_thread::get_id()](cudaStream_t) {
+        return std::this_thread::get_id() == id;
+      };
+      collect_recorded(device);
+      native_.beginAllocateToPool(device, pool, is_this_thread);
+      auto end = c10::make_scope_exit([&] {
+        native_.endAllocateToPool(device, pool);
+        release(device, pool);
+      });
+      if (void* block = take_at_hand(size, stream)) return block;
+    }
+    return nullptr;
+  }
+
+  void note_recorded_stream() { has_recorded_ = true; }
+
+  // The native allocator takes back blocks with recorded streams only in a request outside every private
+  // pool, and it sees none of those now. So it gets one that no block fits.
+  void collect_recorded(Device device) {
+    if (!has_recorded_ || routes_.any() || !native_.isEnabled() || hooks_.capture_is_open()) return;
+    c10::cuda::CUDAGuard guard(device);
+    take_at_hand(size_t{1} << 50, nullptr);
+  }
+
+ private:
+  using Name = std::pair<Device, PoolId>;
+  using Names = std::set<Name>;
+
+  bool is_in_use(Name name) {
+    std::lock_guard lock(mutex_);
+    return in_use_.contains(name);
+  }
+
+  // False for one from before install(), which keeps the source that it has. There is no other way to ask.
+  bool create(Device device, PoolId pool) {
+    try {
+      native_.createOrIncrefPool(device, pool, std::make_shared<PoolSegments>(native_, books_, device));
+      return true;
+    } catch (const c10::Error&) {
+      return false;
+    }
+  }
+
+  void* take_with_segment(size_t size, Device device, cudaStream_t stream) {
+    NativeCall call;
+    // Another thread may free a block that fits meanwhile.
+    auto give_back = [&] { books_.give_back_segment(std::exchange(call.segment, nullptr), device); };
+    auto at_the_end = c10::make_scope_exit([&] { call.segment ? give_back() : void(); });
+    // With max_split_size_mb, a refusal makes the native allocator release this pool's oversize blocks.
+    bool may_release = c10::CachingAllocator::AcceleratorAllocatorConfig::max_split_size() != SIZE_MAX;
+    for (;;) {
+      try {
+        return call.run(native_, size, stream);
+      } catch (const NativeCall::WouldGrow& growth) {
+        call.segment_size = growth.size;
+      }
+      if (call.segment) give_back();
+      call.segment = books_.take_segment(call.segment_size, device);
+      if (call.segment) continue;
+      call.refuses_once = std::exchange(may_release, false) && !hooks_.capture_is_open();
+      if (!call.refuses_once) return nullptr;
+    }
+  }
+
+  void* take_at_hand(size_t size, cudaStream_t stream) {
+    try {
+      return NativeCall{.may_grow = false}.run(native_, size, stream);
+    } catch (const NativeCall::WouldGrow&) {
+      return nullptr;
+    }
+  }
+
+  caching::CUDAAllocator& native_;
+  TorchHooks& hooks_;
+  TorchBooks& books_;
+  TorchRoutes& routes_;
+  std::atomic<bool> has_recorded_ = false;
+  std::mutex mutex_;
+  Names in_use_, lenders_;
+};
+
+}  // namespace vrampool
