@@ -99,10 +99,11 @@ void bind_sharing(nb::module_& module) {
     if (!found) return std::nullopt;
     return PoolName{found->pool->setting().kind, found->pool->setting().device};
   });
-  module.def("device_block_at", [](Address inside) -> std::optional<std::pair<Address, size_t>> {
-    auto found = process.find(inside, Match::inside);
+  module.def("is_whole_block", [](Address start, size_t size) -> std::optional<bool> {
+    auto found = process.find(start, Match::inside);
     if (!found || found->pool->setting().kind != Kind::device) return std::nullopt;
-    return std::pair(found->block.start, found->block.size);
+    const Block& block = found->block;
+    return !block.is_subdivided && block.start == start && block.size == round_up(size, kAlignment);
   });
   module.def("is_on_mapped_pages", [](Address inside) {
     auto found = process.find(inside, Match::inside);

@@ -39,8 +39,6 @@ def hook() -> tuple[str, str]:
     library.vrampool_torch_install.restype = ctypes.c_char_p
     library.vrampool_torch_outside_bytes.restype = ctypes.c_size_t
     library.vrampool_torch_outside_pinned_bytes.restype = ctypes.c_size_t
-    library.vrampool_torch_is_segment.argtypes = [ctypes.c_void_p]
-    library.vrampool_torch_is_segment.restype = ctypes.c_bool
     if failure := library.vrampool_torch_install(ctypes.c_void_p(_core.torch_hooks())):
         raise Error(f"its allocator could not be replaced: {failure.decode(errors='replace')}")
     _is_swapped = True

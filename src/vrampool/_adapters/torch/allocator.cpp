@@ -87,10 +87,9 @@ class PoolAllocator final : public ForwardingAllocator {
   }
 
   caching::ShareableHandle shareIpcHandle(void* address) override {
-    TORCH_CHECK(
-        !hooks_.block_at(address, true).start,
-        "vrampool has no legacy IPC handle for this tensor. Send it with torch.multiprocessing, or with "
-        "torch.multiprocessing.reductions.reduce_tensor as it is after install()");
+    TORCH_CHECK(!hooks_.block_at(address, true).start,
+                "vrampool has no legacy IPC handle for this tensor. Send it from Python, with "
+                "torch.multiprocessing or its storage's _share_cuda_()");
     return native_.shareIpcHandle(address);
   }
 
@@ -243,7 +242,6 @@ class PoolAllocator final : public ForwardingAllocator {
 
   PinnedAllocator& pinned() { return pinned_; }
   TorchBooks& books() { return books_; }
-  bool is_segment(void* start) { return hooks_.block_at(start, false).is_segment; }
 
   // Gives back the native allocator's cache: dead graphs and MemPools, and what it had before install().
   void drain() {
@@ -420,8 +418,6 @@ size_t vrampool_torch_outside_bytes(int device) noexcept {
 }
 
 size_t vrampool_torch_outside_pinned_bytes() noexcept { return vrampool::instance->pinned().outside(); }
-
-bool vrampool_torch_is_segment(void* start) noexcept { return vrampool::instance->is_segment(start); }
 
 void vrampool_torch_adopt(c10::StorageImpl* storage) noexcept { vrampool::instance->adopt(*storage); }
 

@@ -22,7 +22,6 @@ from vrampool._sharing import borrower, lender, tickets, wire
 from vrampool._sharing.leases import Borrowed
 
 _IN_PICKLES = "vrampool._adapters.torch_sharing"
-_ALIGNMENT = 512
 # PyTorch's counter is named as a file, so servers may take it for text.
 _COUNTER_PREFIX = b"/vrampool_"
 # The sender's work is followed when the memory is opened, so there is no event to hand over.
@@ -30,7 +29,6 @@ _NO_EVENT = bytes(64), False
 
 _redirecting = threading.Lock()
 _is_redirected = False
-_is_segment: Callable[[int], bool] | None = None
 
 
 class Handle(bytes):
@@ -47,10 +45,7 @@ class Handle(bytes):
         return Handle, (self[:],)
 
 
-def take_over_pickling(is_segment: Callable[[int], bool] | None = None) -> None:
-    """`is_segment` says whether the block at an address belongs to one of PyTorch's private pools."""
-    global _is_segment
-    _is_segment = is_segment
+def take_over_pickling() -> None:
     _redirect_storage_methods()
     for kind in (torch.Tensor, torch.nn.Parameter):
         reduce = ForkingPickler._extra_reducers[kind]  # type: ignore[attr-defined]
@@ -79,14 +74,14 @@ def _names_only_torch() -> bool:
     return choice == "torch"
 
 
-def _current_stream(device: int | None) -> int:
+def _current_stream(device: int) -> int:
     return int(torch._C._cuda_getCurrentRawStream(device))
 
 
 def _share(natively: Callable[[Any], Any], storage: Any) -> Any:
     address, size = storage.data_ptr(), storage.nbytes()
-    block = _core.device_block_at(address) if address else None
-    if block is None:
+    is_whole = _core.is_whole_block(address, size) if address else None
+    if is_whole is None:
         if borrower.is_borrowed(address):
             raise RuntimeError(
                 "Attempted to send CUDA tensor received from another process: send a clone of it instead"
@@ -96,9 +91,7 @@ def _share(natively: Callable[[Any], Any], storage: Any) -> Any:
         return storage.device.index, None, 0, 0, None, 0, None, None
 
     kind = bytes if _names_only_torch() else Handle
-    is_whole = address == block[0] and block[1] - size < _ALIGNMENT
-    is_part = not is_whole or (_is_segment is not None and _is_segment(address))
-    ticket = lender.lend(address, size, _current_stream(storage.device.index), storage if is_part else None)
+    ticket = lender.lend(address, size, _current_stream(storage.device.index), None if is_whole else storage)
     # PyTorch's receiver knows a storage that it has open by its handle, so only the counter names the send.
     handle = kind(tickets.encode(ticket.for_any_send()))
     counter = _COUNTER_PREFIX + tickets.encode(ticket).hex().encode()
