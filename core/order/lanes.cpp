@@ -27,6 +27,15 @@ Lane& Lanes::of_stream(StreamKey key) {
   return *(lasting_[key] = &lane);
 }
 
+bool Lanes::pass_on(StreamKey destroyed, StreamKey heir) {
+  auto found = streams_.find(destroyed);
+  if (found == streams_.end() || found->second.lasting || streams_.contains(heir)) return false;
+  auto node = streams_.extract(found);  // the lane keeps its address, which live blocks know
+  node.key() = node.mapped().lane.stream = heir;
+  streams_.insert(std::move(node));
+  return true;
+}
+
 Lane& Lanes::out_of_reach(CaptureList open, Lane& own, bool ordered) {
   for (const HeldLane& held : held_) {
     if (&held.lane != &own) continue;

@@ -21,6 +21,8 @@ class Lanes {
   Lane parked, streamless;
 
   Lane& of_stream(StreamKey key);
+  // Gives the lane of a destroyed stream, whose work has finished, to one that has none yet. False if not.
+  bool pass_on(StreamKey destroyed, StreamKey heir);
   // The lane of one stream within one capture.
   Lane& of_capture(std::shared_ptr<Capture> capture, StreamKey key) {
     return held_by({std::move(capture)}, key);

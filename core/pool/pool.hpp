@@ -26,6 +26,11 @@ class Pool {
   // For a block with no stream, whose owner hands out parts of it. An address in it means such a part, so
   // free() and record_stream() deny the block until this is undone.
   void set_subdivided(Address start, bool is_subdivided);
+  // From a destroyed stream whose work has finished, to a new one. False if there was nothing to pass on.
+  bool pass_blocks_on(StreamKey destroyed, StreamKey heir) {
+    Lock lock(lock_);
+    return arena_.lanes().pass_on(destroyed, heir);
+  }
   std::optional<Block> block_at(Address address, Match match);
   std::vector<Block> blocks_of(Owner owner);
 

@@ -10,9 +10,10 @@ from typing import Any
 import cupy
 
 from vrampool import _core
-from vrampool._adapters import require_version, statuses
+from vrampool._adapters import heirs, require_version, statuses
 from vrampool._adapters.cupy_pools import OWNER, Callbacks, SharedPinnedPool, SharedPool
 from vrampool._base.errors import Error
+from vrampool._base.streams import PER_THREAD
 
 _allocator: Callable[[int], Any] | None = None
 
@@ -59,6 +60,7 @@ def hook() -> tuple[str, str]:
     memory_class.identity, memory_class.pool = "Memory", staticmethod(lambda: pool)
     stream_class = cuda.stream._BaseStream
     stream_class.begin_capture = _announcing(stream_class.begin_capture)
+    _follow_lives(cuda.Stream)
 
     # The objects stay the same, since programs keep them from before install().
     _core.become(pool, SharedPool)
@@ -105,6 +107,24 @@ def _redirecting(set_allocator: Callable[[Any], None], own: object, ours: object
         set_allocator(ours if allocator == own else allocator)
 
     return redirected
+
+
+def _follow_lives(stream_class: Any) -> None:
+    create, destroy, is_exiting = stream_class.__init__, stream_class.__del__, sys.is_finalizing
+
+    @functools.wraps(create)
+    def created(self: Any, *arguments: Any, **keywords: Any) -> None:
+        create(self, *arguments, **keywords)
+        if self.ptr > PER_THREAD:
+            self._owns_handle = True  # unlike a wrapper of another library's stream
+            heirs.after_creating(self.device_id, self.ptr)
+
+    def destroyed(self: Any) -> None:
+        if not is_exiting() and hasattr(self, "_owns_handle") and self.ptr > PER_THREAD:
+            heirs.before_destroying(self.device_id, self.ptr)
+        destroy(self)
+
+    stream_class.__init__, stream_class.__del__ = created, destroyed
 
 
 def _announcing(begin_capture: Callable[..., None]) -> Callable[..., None]:

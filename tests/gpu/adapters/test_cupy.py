@@ -179,6 +179,19 @@ def test_beside_an_endless_stream_uploads_neither_wait_nor_grow(cupy):
             assert 32 * MIB <= vrampool.stats("pinned").peak_reserved <= 72 * MIB
 
 
+def test_beside_an_endless_stream_a_new_stream_for_each_request_takes_no_new_memory(cupy):
+    def serve(count):
+        for number in range(count):
+            with cupy.cuda.Stream(non_blocking=True):
+                result = cupy.full(32 * MIB, number, "uint8") + 1
+                assert result[-1].item() == number + 1
+
+    serve(2)
+    with endless_stream():
+        serve(40)
+        assert vrampool.stats().peak_reserved <= 256 * MIB
+
+
 @pytest.mark.filterwarnings("ignore:Using synchronous transfer")
 @pytest.mark.new_process(VRAMPOOL_PINNED_LIMIT="16MiB")
 def test_beside_an_endless_stream_it_waits_no_more_for_a_full_pinned_pool_or_an_empty_cache(cupy):
@@ -190,7 +203,7 @@ def test_beside_an_endless_stream_it_waits_no_more_for_a_full_pinned_pool_or_an_
         assert cupy.asarray(numpy.ones(32 * MIB, "uint8"))[-1].item() == 1
 
 
-def test_a_recycled_handle_does_not_get_a_dead_streams_block(cupy):
+def test_a_recycled_handle_does_not_get_the_block_of_a_dead_stream_that_still_works(cupy):
     spin = cupy.RawKernel(SPIN, "spin")
     spin((1,), (1,), (0,))
     cupy.full(8, 1, "uint8")

@@ -1,0 +1,56 @@
+"""Streams that come and go beside one that never finishes."""
+
+import pytest
+from support import MIB, Stream, holds_only
+
+from vrampool._adapters import heirs
+
+
+def create(**options):
+    stream = Stream(**options)
+    heirs.after_creating(0, stream.ptr)
+    return stream
+
+
+def destroy(stream):
+    heirs.before_destroying(0, stream.ptr)
+    stream.destroy()
+
+
+@pytest.fixture(autouse=True)
+def _endless(pool):
+    stream = Stream(held=True)
+    with pool.allocate(8, stream) as block:
+        stream.fill(block, 1)
+        yield
+
+
+def test_a_new_stream_for_each_request_takes_no_new_memory(pool):
+    for number in range(200):
+        stream = create()
+        with pool.allocate(32 * MIB, stream.ptr):
+            result = pool.allocate(32 * MIB, stream.ptr)  # it outlives its stream
+        stream.fill(result, number)
+        destroy(stream)
+    assert pool.reserved <= 100 * MIB
+
+
+def test_a_stream_that_was_destroyed_with_work_left_keeps_its_blocks(pool):
+    first = create(held=True)
+    with pool.allocate(8 * MIB, first.ptr) as block:
+        address = block.ptr
+        first.fill(block, 1)
+    destroy(first)
+    heir = create()
+    with pool.allocate(8 * MIB, heir.ptr) as block:
+        heir.fill(block, 2)
+        assert (heir.ptr, block.ptr != address, holds_only(block, 2)) == (first.ptr, True, True)
+
+
+def test_a_stream_with_another_handle_inherits_nothing(pool):
+    first, other = create(), Stream()
+    address = pool.allocate(8 * MIB, first.ptr).ptr
+    destroy(first)
+    heirs.after_creating(0, other.ptr)
+    assert pool.allocate(8 * MIB, other.ptr).ptr != address
+    assert pool.allocate(8 * MIB, create().ptr).ptr == address
