@@ -19,6 +19,16 @@ class Budget {
     return ledger.allows(request.owner, round_up(request.size, kAlignment));
   }
 
+  // Unused memory counts as the owner's, but for what the others may have left.
+  bool growth_passes_own_limit(const Request& request) const {
+    const Usage& own = ledger.by_owner[request.owner];
+    if (own.limit == kNoLimit) return false;
+    size_t unused = ledger.unused();
+    for (const Usage& other : ledger.by_owner)
+      if (&other != &own) unused -= std::min(unused, other.peak_bytes - other.bytes);
+    return own.bytes + unused + request.size > own.limit;
+  }
+
   // False if no remedy could ever make room. Managed memory may exceed the device, if its user asks for that
   // with a limit.
   bool could_ever_serve(const Request& request, size_t size) const {

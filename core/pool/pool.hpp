@@ -112,6 +112,7 @@ class Pool {
   Range* try_remedies(Lock& lock, const Request& request, Lane& source);
   Range* take_from_supply(const Request& request, Lane& source, bool may_grow);
   Range* wait_rather_than_grow(Lock& lock, const Request& request, Lane& source);
+  Range* keep_to_own_limit(Lock& lock, const Request& request, Lane& source);
   void outgrow_slabs(size_t size, Lane& source);
   Range* wait_rather_than_fail(Lock& lock, const Request& request, Lane& source);
   [[noreturn, gnu::cold]] void report_shortage(size_t size, std::optional<Owner> owner);

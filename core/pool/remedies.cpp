@@ -26,6 +26,7 @@ Range* Pool::try_remedies(Lock& lock, const Request& request, Lane& source) {
   reclaimer_.note_need();
   reclaimer_.settle(source);
   if (Range* block = wait_rather_than_grow(lock, request, source)) return block;
+  if (Range* block = keep_to_own_limit(lock, request, source)) return block;
   if (!setting_.is_device_memory() && size > kLargestSmall) {
     if (Range* block = take_from_supply(request, source, false)) return block;
     outgrow_slabs(size, source);
@@ -67,6 +68,15 @@ Range* Pool::wait_rather_than_grow(Lock& lock, const Request& request, Lane& sou
   else
     reclaimer_.wait_for_streamless(lock, request.wrap_wait);
   return nullptr;
+}
+
+// A library's limit is meant for what it holds of the card, so there its own allocator would wait, not grow.
+Range* Pool::keep_to_own_limit(Lock& lock, const Request& request, Lane& source) {
+  if (!budget_.growth_passes_own_limit(request) || !budget_.owner_may_take(request)) return nullptr;
+  auto no_room = [] { return size_t{0}; };
+  Range* block = arena_.take_from_supply(range_size(request), source, budget_.ledger.in_use, no_room);
+  recount();
+  return block ? block : wait_rather_than_fail(lock, request, source);
 }
 
 // Slabs can't be joined, so sizes that keep growing would leave a trail of them. They go back when the device
