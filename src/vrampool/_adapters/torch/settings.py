@@ -53,7 +53,7 @@ def _check_environment() -> None:
 
 def _check_change(settings: str) -> None:
     _check_keys(settings)
-    cap = re.search(r"per_process_memory_fraction\s*:([^,]+)", settings)
+    cap = re.search(r"per_process_memory_fraction\s*:\s*(\d*\.?\d+([eE][-+]?\d+)?)", settings)
     if not cap or not torch.cuda.is_initialized():
         return
     if not math.isclose(float(cap[1]), torch.cuda.get_per_process_memory_fraction(), abs_tol=1e-6):

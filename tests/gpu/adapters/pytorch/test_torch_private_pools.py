@@ -1,5 +1,6 @@
 """PyTorch's graph pools and MemPools, whose segments come from the pool."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,7 +21,7 @@ def test_reduce_overhead_runs_on_the_pool(torch):
     torch._inductor.config.triton.slow_path_cudagraph_asserts = True
     branching_step(torch)(1, 1, 1, -1, -1, -1, 1, -1)
     assert any(segment["segment_pool_id"] != (0, 0) for segment in torch.cuda.memory_snapshot())
-    assert vrampool.stats().outside == {}
+    assert (vrampool.stats().outside, os.environ["NCCL_GRAPH_REGISTER"]) == ({}, "0")
     assert_books_agree(torch)
 
 

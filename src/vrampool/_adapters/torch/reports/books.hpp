@@ -135,8 +135,8 @@ class TorchBooks {
     const TorchUsage& at_reset = account.at_reset;
     for (auto* bytes : {&stats.allocated_bytes, &stats.active_bytes, &stats.requested_bytes})
       add(*bytes, usage.bytes, at_reset.bytes, account.segment_bytes, account.peak.bytes);
-    account.peak.bytes =
-        stats.allocated_bytes[0].peak;  // the native allocator rounds more than follow() sees
+    // The native allocator rounds more than follow() sees, and a peak that was reported must not fall.
+    account.peak.bytes = stats.allocated_bytes[0].peak;
     for (auto* blocks : {&stats.allocation, &stats.active})
       add(*blocks, usage.blocks, at_reset.blocks, account.segments, account.peak.blocks);
     add(stats.reserved_bytes, usage.reach, at_reset.reach, account.segment_bytes, account.peak.reserved);
