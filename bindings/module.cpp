@@ -75,10 +75,7 @@ void bind_process(nb::module_& module) {
         if (!process.free(start, stream_of(stream))) unknown_pointer(start);
       },
       "start"_a, "stream"_a.none());
-  module.def("set_free_batch", [](Owner owner, size_t count, double share) {
-    process.owners.free_batches[owner].count = count;
-    process.owners.free_batches[owner].share = share;
-  });
+  module.def("leave_waiting_to", [](Owner owner) { process.owners.waits_by_itself[owner] = true; });
   module.def(
       "record_stream",
       [](Address inside, std::optional<Stream> stream) {

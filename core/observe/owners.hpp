@@ -39,13 +39,8 @@ class Owners {
     return static_cast<Owner>(index);
   }
 
-  // Numba calls cuMemFree, which waits for the device, only once so many frees have gathered, or so much of
-  // the card. Where it would not have waited, the pool must not either.
-  struct FreeBatch {
-    std::atomic<size_t> count = 1;
-    std::atomic<double> share = 1;
-  };
-  std::array<FreeBatch, kMost> free_batches;
+  // Such an owner puts off cuMemFree, and its wait for the device. So nobody else waits for its frees.
+  std::array<std::atomic<bool>, kMost> waits_by_itself{};
 
  private:
   static constexpr size_t kLongestName = 100;

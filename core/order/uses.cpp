@@ -4,13 +4,14 @@
 
 namespace vrampool::core {
 
-void Uses::add(const Range* block, const Use& use) {
+bool Uses::add(const Range* block, const Use& use) {
   std::vector<Use>& uses = of_live_[block];
   auto later = std::ranges::lower_bound(uses, use.id, {}, &Use::id);
   if (later == uses.end() || later->id != use.id)
     uses.insert(later, use);
   else
     later->outlasts_block |= use.outlasts_block;
+  return uses.size() <= kMostStreams;
 }
 
 void Uses::keep(Range* block, Epoch now) {

@@ -33,7 +33,8 @@ class Uses {
 
   Uses(Driver& driver, Captures& captures) : driver_(driver), captures_(captures) {}
 
-  void add(const Range* block, const Use& use);
+  // False if the block has too many streams to list: a long-lived one may see no end of them.
+  bool add(const Range* block, const Use& use);
   void forget(const Range* block) { of_live_.erase(block); }
   bool has_any(const Range* block) const { return of_live_.contains(block); }
 
@@ -59,7 +60,7 @@ class Uses {
                      const PutBack& put_back);
 
  private:
-  static constexpr size_t kFirstDue = 32;
+  static constexpr size_t kFirstDue = 32, kMostStreams = 1024;
 
   // Frees are numbered, and an event covers every free before it.
   using Serial = uint64_t;

@@ -91,8 +91,7 @@ void Pool::add_user(Range* block, StreamRef stream, Sighting seen) noexcept try 
   if (seen.key && setting_.is_device_memory() && arena_.is_own_stream(block, seen)) return;
   Users before = std::exchange(block->users, Users::any);
   if (before == Users::any || !seen.takes_events() || !block->lane->stream) return;
-  reclaimer_.uses.add(block, use_of(stream, seen));
-  block->users = Users::known;
+  if (reclaimer_.uses.add(block, use_of(stream, seen))) block->users = Users::known;
 } catch (const std::exception&) {
   block->users = Users::any;  // which takes no memory to note
 }

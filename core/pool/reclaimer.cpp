@@ -23,18 +23,11 @@ void Reclaimer::await_uses(Range* block) {
 }
 
 void Reclaimer::note_streamless_free(Owner owner, size_t size) noexcept try {
-  const Owners::FreeBatch& batch = setting_.owners.free_batches[owner];
-  auto& [count, bytes] = streamless_frees_[owner];
-  ++count;
-  bytes += size;
   // A fence costs microseconds, and a few small blocks are not worth a wait.
-  if (bytes < kLargestSmall) return;
-  if (count < batch.count &&
-      static_cast<double>(bytes) <= batch.share * static_cast<double>(setting_.capacity))
-    return;
+  if (setting_.owners.waits_by_itself[owner] || (streamless_bytes_ += size) < kLargestSmall) return;
   DeviceScope scope = arena_.enter();
   if (std::shared_ptr<const Fence> recorded = fence()) last_streamless_ = std::move(recorded);
-  streamless_frees_[owner] = {};
+  streamless_bytes_ = 0;
 } catch (const std::exception&) {
   // The pool then grows rather than waits. At exit the driver is gone.
 }

@@ -65,17 +65,13 @@ class Reclaimer {
   void collect();
   void return_to_own_lanes();
 
-  struct Gathered {
-    size_t count = 0, bytes = 0;
-  };
-
   const PoolSetting& setting_;
   Fences& fences_;
   Arena& arena_;
   uint64_t last_early_fence_ = 0, fence_gap_ = 0;
   Epoch collected_ = 0;
   std::shared_ptr<const Fence> last_streamless_;
-  std::array<Gathered, Owners::kMost> streamless_frees_;  // since the last such fence
+  size_t streamless_bytes_ = 0;  // freed since the last such fence
 };
 
 }  // namespace vrampool::core

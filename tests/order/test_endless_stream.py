@@ -124,14 +124,12 @@ def test_nobody_waits_for_work_that_was_queued_after_a_free_with_no_stream(pool,
         assert (endless.was_waited_for(), pool.reserved) == (False, 68 * MIB)
 
 
-def test_a_library_that_gathers_its_frees_waits_only_for_a_whole_batch(pool, endless):
+def test_nobody_waits_for_the_frees_of_a_library_that_waits_by_itself(pool, endless):
     owner = _core.owner("like numba")
-    _core.set_free_batch(owner, 11, 0.2)
-    for _ in range(11):
+    _core.leave_waiting_to(owner)
+    for _ in range(12):
         _core.Allocation(pool._native, 8 * MIB, None, owner)
-    assert not endless.was_waited_for()
-    _core.Allocation(pool._native, 8 * MIB, None, owner)
-    assert (endless.was_waited_for(), pool.reserved) == (True, 92 * MIB)
+    assert (endless.was_waited_for(), pool.reserved) == (False, 100 * MIB)
 
 
 def test_emptying_a_cache_of_scraps_waits_for_nothing(pool, endless):

@@ -43,7 +43,7 @@ def hook() -> tuple[str, str]:
     driver.set_memory_manager(PoolManager)
     # Each new context calls this, just before it takes its manager.
     driver._ensure_memory_manager = statuses.watching("numba", driver._ensure_memory_manager)
-    _core.set_free_batch(_OWNER, sys.maxsize, float("inf"))  # _Deallocations does the waiting
+    _core.leave_waiting_to(_OWNER)
     driver.Device.reset = _reset_but_keep_context
     driver.device_extents = _within_the_pool(driver.device_extents)
     DeviceNDArrayBase._cuda_memsize_ = _OwnSize()
