@@ -111,7 +111,7 @@ def test_a_capture_on_a_buffers_stream_is_not_spoilt_before_it_allocates(pool):
     simulator.destroy_graph(simulator.end_capture(stream.ptr))
 
 
-def test_a_view_stays_mapped_for_a_graph_whose_outputs_took_its_pages(pool):
+def test_an_alias_stays_mapped_for_a_graph_whose_outputs_took_its_pages(pool):
     stream, result = Stream(), pool.allocate(512)
     spacers = [pool.allocate(8 * MIB) for _ in range(4)][::2]
     pool.stats()

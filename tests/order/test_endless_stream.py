@@ -178,7 +178,8 @@ def test_a_library_that_knows_its_uses_gets_its_pinned_blocks_back_but_no_other_
         slow, block = Stream(held=True), like_pytorch(64 * MIB)
         simulator.fill(block.ptr, 1, 1, slow.ptr)
         block._free(slow.ptr)
-        assert (other := like_pytorch(64 * MIB)).ptr != address
+        other = like_pytorch(64 * MIB)
+        assert other.ptr != address
         slow.resume()
         assert like_pytorch(64 * MIB).ptr == address
         assert like_pytorch(64 * MIB, "another").ptr != address

@@ -159,7 +159,7 @@ def test_the_simulated_device_reports_an_unordered_access(pool):
     assert simulator.report().violations == ["two streams use the same bytes in no order"]
 
 
-def test_a_view_is_not_evicted_under_queued_work(pool):
+def test_an_alias_is_not_evicted_under_queued_work(pool):
     stream, sizes, live = Stream(held=True), random.Random(0), []
     pool.limit = "1400MiB"
     for _ in range(4000):

@@ -147,7 +147,7 @@ def take_system_mappings(count):
 
 @pytest.mark.new_process
 @pytest.mark.parametrize("limit", ["2GiB", None])
-def test_cached_views_give_way_when_mappings_run_out(limit):
+def test_cached_aliases_give_way_when_mappings_run_out(limit):
     pool, draws, live = vrampool.pool(), random.Random(0), []
     pool.limit = limit
     with take_system_mappings(56000 - len(Path("/proc/self/maps").read_text().splitlines())):

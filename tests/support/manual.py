@@ -11,7 +11,7 @@ from support import building
 from support.building import output_of
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 LOCAL_CLUSTER = """
 import distributed
@@ -94,10 +94,10 @@ def shell(script):
     return output_of("bash", "-ec", commands + script, PATH=path, COLUMNS="200")
 
 
-# Text blocks are output. The README's own commands are run by .ci/run and .ci/packages.
+# Text blocks are output, and a diagram is no program. The README's own commands are run by .ci/run and .ci/packages.
 EXAMPLES = [
     Example(f"{page.stem}-{number}", page, language, code)
     for page in PAGES
     for number, (language, code) in enumerate(re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.DOTALL))
-    if language != "text" and not code.startswith(("pip install", "make "))
+    if language not in ("text", "mermaid") and not code.startswith(("pip ", "make "))
 ]
