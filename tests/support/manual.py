@@ -94,7 +94,7 @@ def shell(script):
     return output_of("bash", "-ec", commands + script, PATH=path, COLUMNS="200")
 
 
-# Text blocks are output, and a diagram is no program. The README's own commands are run by .ci/run and .ci/packages.
+# Text and diagrams are no programs. The README's own commands are run by .ci/run and .ci/packages.
 EXAMPLES = [
     Example(f"{page.stem}-{number}", page, language, code)
     for page in PAGES
