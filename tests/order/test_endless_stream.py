@@ -9,6 +9,7 @@ from support import KIB, MIB, Stream, clean_pool, holds_only, simulator
 
 import vrampool
 from vrampool import _core
+from vrampool._sharing import borrower, lender
 
 LIBRARY = ctypes.CDLL(str(Path(vrampool.__file__).parent / "lib/libvrampool.so.1"))
 STAYS_ALIVE = 2
@@ -145,8 +146,8 @@ def test_a_block_that_was_lent_returns_to_its_own_stream(pool, endless):
     stream = Stream()
     for _ in range(20):
         with pool.allocate(64 * MIB, stream) as block:
-            loan = _core.Loan(pool._native, block.ptr)
-        del loan
+            ticket = lender.lend(block.ptr, block.nbytes, stream.ptr)
+        borrower.waive(ticket)
     assert pool.reserved == 68 * MIB
 
 
