@@ -18,6 +18,8 @@ from .report import GIB, Failure, Report
 from .sections import (
     arrays,
     calls,
+    changing_sizes,
+    churn,
     drop_in,
     host_memory,
     recording,
@@ -38,6 +40,8 @@ SECTIONS = {
     "recording": recording.run,
     "sharing": sharing.run,
     "drop-in": drop_in.run,
+    "churn": churn.run,
+    "sizes": changing_sizes.run,
     "scale": scale.run,
 }
 LIBRARIES = ("vrampool", "torch", "cupy", "rmm", "transformers", "peft", "torchvision")

@@ -71,8 +71,8 @@ def run(options: Namespace, report: Report) -> None:
         card = Card()
         with card.context():
             room = Room(card.free() * 9 // 10)
-    columns = {"trace": 17, "live GiB": 0, "reserved/live": 0, "target": 16, "last pass's calls (0)": 0}
-    table = Table(columns | {"backends agree": 0, "finishes under target": 0})
+    columns = {"trace": 17, "live GiB": 0, "reserved/live": 0, "target": 16, "first pass's calls": 0}
+    table = Table(columns | dict.fromkeys(["last pass's (0)", "backends agree", "finishes under target"], 0))
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         simulated = [threads.submit(replay, trace, "simulated", "--passes", PASSES) for trace in traces]
         replays = [{"simulated": future} for future in simulated]
@@ -115,6 +115,7 @@ def cells(trace: Trace, results: dict[str, Replay], report: Report) -> list[str]
         f"{live / GIB:.2f}",
         f"{reserved / live:.4f}",
         f"<= {most / live:.3f} {report.verdict(reserved <= most)}",
+        f"{shown['driver_calls'][0]:,}",
         f"{last_calls} {report.verdict(last_calls == 0)}",
     ]
     if "cuda" not in results:

@@ -32,7 +32,7 @@ from ..card import Card
 from ..report import GIB, MIB, Report, Table, say
 from ..worker import START_SECONDS, Worker, installed_among
 
-TIME_TARGET = 1.03
+FIRST_TARGET, TIME_TARGET = 1.08, 1.03
 CHECKSUM_TARGET = 1e-5
 TIMED = ("vrampool", "native")  # vrampool is first, so that native's first limit allows for what it holds
 # The libraries' own pools give memory back only at their limit. Less than this is a plan or a handle.
@@ -184,7 +184,7 @@ def run(options: Namespace, report: Report) -> None:
         entered = list(contest.workers)
         say("Times are vrampool over native. Peers' columns are GiB held; > marks one stopped early.")
         table = Table(
-            {"workload": 17, "first": 5, "native s": 0, f"time <= {TIME_TARGET}": 12}
+            {"workload": 17, f"first <= {FIRST_TARGET}": 0, "native s": 0, f"time <= {TIME_TARGET}": 12}
             | {f"checksum <= {CHECKSUM_TARGET:.0e}": 0, "peers'": 7}
             | dict.fromkeys(entered, 6)
             | {"over best <= 1": 0}
@@ -226,7 +226,7 @@ def time_cells(results: dict[str, Series], run_count: int, report: Report) -> li
     first, *later = (our / their for our, their in zip(ours, theirs, strict=True))
     ratio = median(later)
     return [
-        f"{first:.2f}",
+        f"{first:.2f} {report.verdict(first <= FIRST_TARGET)}",
         f"{median(theirs[1:]):.2f}",
         f"{ratio:.3f} {report.verdict(ratio <= TIME_TARGET)}",
     ]

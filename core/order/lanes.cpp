@@ -91,7 +91,9 @@ size_t Lanes::awaiting_fence(const Lane& taker) {
 
 bool Lanes::has_pending_range(size_t size) {
   bool found = false;
-  for_each_unheld([&](Lane& lane) { found |= lane.bins(false).find(size) != nullptr; });
+  for_each_unheld([&](Lane& lane) {
+    for (Zone zone = 0; zone < kZones; ++zone) found |= lane.bins(false, zone).find(size) != nullptr;
+  });
   return found;
 }
 

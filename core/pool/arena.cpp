@@ -48,19 +48,19 @@ bool Arena::is_own_stream(const Range* block, Sighting stream) {
   return own.stream == identity_of(stream.key) && (stream.device < 0 || stream.device == setting_.device);
 }
 
-Range* Arena::take_from_supply(size_t size, Lane& source, size_t in_use,
-                               const std::function<size_t()>& room) {
+Range* Arena::take_from_supply(size_t size, Lane& source, size_t in_use, const Means& means) {
   retire_recent();
   if (Range* block = take_at_hand(size, source)) return block;
   if (!fits([&] { supply(); })) return nullptr;
-  return placement_.take_from_supply(supply(), size, source, in_use, room);
+  return placement_.take_from_supply(supply(), size, source, in_use, means);
 }
 
 Range* Arena::take_from_other_class(size_t size, Lane& source) {
   retire_recent();
   space_.store.prepare(1);
-  for (Lane* lane : {&source, &space_.clean})
-    if (Range* range = lane->bins(size > kLargestSmall).find(size)) return space_.take(range, size);
+  for (Zone zone = 0; zone < kZones; ++zone)
+    for (Lane* lane : {&source, &space_.clean})
+      if (Range* range = lane->bins(size > kLargestSmall, zone).find(size)) return space_.take(range, size);
   return nullptr;
 }
 
@@ -103,15 +103,17 @@ Supply& Arena::supply() {
 size_t Arena::largest_hole(Lane& source) {
   retire_recent();
   size_t largest = 0;
-  for (const Hole& hole : space_.holes(source, kLargestSmall)) largest = std::max(largest, hole.size);
+  for (const Hole& hole : space_.holes(source, {0, kLargestSmall, Reach::kFew}))
+    largest = std::max(largest, hole.size);
   return largest;
 }
 
 void Arena::shrink(size_t target, size_t floor) {
   retire_recent();
+  size_t before = supply_->reserved();
   supply_->shrink(target, floor);
   lanes_.sweep();
-  placement_.note_trim(supply_->reserved());
+  placement_.note_trim(before, supply_->reserved());
 }
 
 void Arena::open_to(int device) {

@@ -52,8 +52,8 @@ class Arena {
     if (size > kLargestSmall || !source.bins(true).find(size)) retire_recent();
     return placement_.take_at_hand(size, source);
   }
-  // Grows only if given room, which is asked for only then. Needs a DeviceScope.
-  Range* take_from_supply(size_t size, Lane& source, size_t in_use, const std::function<size_t()>& room);
+  // Needs a DeviceScope.
+  Range* take_from_supply(size_t size, Lane& source, size_t in_use, const Means& means);
   // Small and large blocks share a page only as the last resort.
   Range* take_from_other_class(size_t size, Lane& source);
 
@@ -112,7 +112,7 @@ class Arena {
 
   RecentBlocks recent_;
   FreeSpace space_;
-  Placement placement_{space_, setting_.maps_pages};
+  Placement placement_{space_, setting_.maps_pages, setting_.page_rules};
   Lanes lanes_{setting_.driver, setting_.captures, space_,
                setting_.kind == Kind::pinned ? -1 : setting_.device};
   CountedDriver counted_{setting_.driver};

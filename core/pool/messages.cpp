@@ -17,7 +17,8 @@ std::string advice_on(const Shortage& shortage, const PoolSetting& setting, cons
   size_t under_limit = budget.limit - ledger.reserved;
   if (owner && size <= ledger.reserved - ledger.in_use - pending)
     text = std::string("The unused memory lies in pieces between live blocks, and ") +
-           (setting.maps_pages ? "only whole pages of 4 MiB can be joined. " : "slabs can't be joined. ");
+           (setting.maps_pages ? "only whole pages, of 4 MiB or more, can be joined. "
+                               : "slabs can't be joined. ");
   else if (size <= under_limit && size > round_down(under_limit, step))
     text = "The pool grows in steps of " + format_size(step) + ", and those would pass the limit. ";
   return text + (budget.limit == kNoLimit ? "Free some arrays, or ask for less"

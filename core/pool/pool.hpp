@@ -110,7 +110,7 @@ class Pool {
   // remedies.cpp
   Range* find_room(Lock& lock, const Request& request, Lane& lane);
   Range* try_remedies(Lock& lock, const Request& request, Lane& source);
-  Range* take_from_supply(const Request& request, Lane& source, bool may_grow);
+  Range* take_from_supply(const Request& request, Lane& source, bool may_grow, bool is_last_try = false);
   Range* wait_rather_than_grow(Lock& lock, const Request& request, Lane& source);
   Range* keep_to_own_limit(Lock& lock, const Request& request, Lane& source);
   void outgrow_slabs(size_t size, Lane& source);

@@ -39,6 +39,11 @@ class Reclaimer {
   // Frees up whatever has finished, without waiting. Fences unless only the taker's own memory is left.
   void settle(Lane& taker);
   void settle() { settle(arena_.clean()); }
+  // Fences for the taker's own memory too, unless the device is still busy with an earlier fence.
+  Epoch settle_own_too(Lane& taker) {
+    settle(fences_.finished() + 1 == fences_.now() ? arena_.clean() : taker);
+    return fences_.now();
+  }
   // For all queued work, but only as long as an idle device needs to say so. True if it has finished.
   bool wait_a_moment();
 

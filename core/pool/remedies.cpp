@@ -39,16 +39,18 @@ Range* Pool::try_remedies(Lock& lock, const Request& request, Lane& source) {
     if (Range* block = take_from_supply(request, source, true)) return block;
   }
   if (Range* block = wait_rather_than_fail(lock, request, source)) return block;
+  if (setting_.maps_pages)
+    if (Range* block = take_from_supply(request, source, true, true)) return block;
   return budget_.owner_may_take(request) ? arena_.take_from_other_class(size, source) : nullptr;
 }
 
 // The lock is let go during waits, so the owner's limit is checked again each time.
-Range* Pool::take_from_supply(const Request& request, Lane& source, bool may_grow) {
+Range* Pool::take_from_supply(const Request& request, Lane& source, bool may_grow, bool is_last_try) {
   if (!budget_.owner_may_take(request)) return nullptr;
   Recount recount{*this};
-  std::function<size_t()> room;
-  if (may_grow) room = [&] { return budget_.room(); };
-  return arena_.take_from_supply(range_size(request), source, budget_.ledger.in_use, room);
+  Means means{{}, [&] { return reclaimer_.settle_own_too(source); }, is_last_try};
+  if (may_grow) means.room = [&] { return budget_.room(); };
+  return arena_.take_from_supply(range_size(request), source, budget_.ledger.in_use, means);
 }
 
 // Only for work that the program would have waited for without the pool, when it freed the memory.
@@ -73,7 +75,7 @@ Range* Pool::wait_rather_than_grow(Lock& lock, const Request& request, Lane& sou
 // A library's limit is meant for what it holds of the card, so there its own allocator would wait, not grow.
 Range* Pool::keep_to_own_limit(Lock& lock, const Request& request, Lane& source) {
   if (!budget_.growth_passes_own_limit(request) || !budget_.owner_may_take(request)) return nullptr;
-  auto no_room = [] { return size_t{0}; };
+  Means no_room{[] { return size_t{0}; }, [&] { return reclaimer_.settle_own_too(source); }};
   Range* block = arena_.take_from_supply(range_size(request), source, budget_.ledger.in_use, no_room);
   recount();
   return block ? block : wait_rather_than_fail(lock, request, source);

@@ -6,6 +6,7 @@
 
 #include "observe/owners.hpp"
 #include "order/captures.hpp"
+#include "supply/page_sizes.hpp"
 
 namespace vrampool::core {
 
@@ -29,6 +30,7 @@ struct PoolSetting {
   size_t (*reclaim)(int device, size_t bytes, Cost dearest);
   std::string (*find_line)(bool may_take_gil);  // of Python, on the calling thread
   bool has_guards;
+  PageRules page_rules{};
 
   bool is_device_memory() const { return kind == Kind::device; }
 };

@@ -4,6 +4,12 @@
 
 namespace vrampool::core {
 
+const Hole* Holes::around(Address address) const {
+  auto next =
+      std::upper_bound(begin(), end(), address, [](Address at, auto& hole) { return at < hole.start; });
+  return next != begin() && address < next[-1].end() ? &next[-1] : nullptr;
+}
+
 Range* FreeSpace::carve(Range* first, Address start, size_t size) {
   store.prepare(2);
   Range* range = first;
@@ -36,27 +42,37 @@ void FreeSpace::move(Lane& from, Lane& to, Epoch up_to, Epoch restamp) {
   }
 }
 
-std::vector<Hole> FreeSpace::holes(Lane& lane, size_t wanted) {
-  std::vector<Hole> found;
-  auto add = [&](Range* first) {
-    if (is_usable(first->before, lane)) return;
-    Hole hole{first, first->start, 0};
-    for (Range* range = first; is_usable(range, lane); range = range->after) hole.size += range->size;
-    if (hole.size >= wanted || hole.whole_pages() > 0) found.push_back(hole);
+Holes FreeSpace::holes(Lane& lane, Reach reach) {
+  Holes found;
+  // A hole is noted once, from the first of its largest ranges.
+  auto add = [&](Range* largest) {
+    Range *first = largest, *last = largest;
+    for (; is_usable(first->before, lane); first = first->before)
+      if (first->before->size >= largest->size) return;
+    for (; is_usable(last->after, lane); last = last->after)
+      if (last->after->size > largest->size) return;
+    found.push_back({{first->start, last->end() - first->start}, first});
   };
-  clean.bins(false).for_each(0, add);
-  if (&lane != &clean) lane.bins(false).for_each(0, add);
-  std::ranges::sort(found, [](const Hole& one, const Hole& other) { return one.start < other.start; });
+  size_t least = std::min(reach.wanted, kPageSize) / 2;
+  for (Zone zone = 0; zone <= reach.coarsest; ++zone) {
+    found.is_complete &= clean.bins(false, zone).for_largest(least, reach.most, add);
+    if (&lane != &clean) found.is_complete &= lane.bins(false, zone).for_largest(least, reach.most, add);
+  }
+  std::sort(found.begin(), found.end(), [](auto& one, auto& other) { return one.start < other.start; });
   return found;
 }
 
-Range* FreeSpace::carve_best(const std::vector<Hole>& holes, size_t size, bool page_aligned) {
+// The coarsest zone comes first, which leaves the others to the blocks that can use nothing else.
+Range* FreeSpace::carve_best(const Holes& holes, size_t size, bool page_aligned) {
+  auto start_in = [&](const Hole& hole) {
+    return page_aligned ? round_up(hole.start, kPageSize) : hole.start;
+  };
   const Hole* best = nullptr;
-  for (const Hole& hole : holes) {
-    size_t room = page_aligned ? hole.whole_pages() * kPageSize : hole.size;
-    if (room >= size && (!best || hole.size < best->size)) best = &hole;
-  }
-  return best ? carve(best->first, page_aligned ? best->first_page() : best->start, size) : nullptr;
+  for (const Hole& hole : holes)
+    if (start_in(hole) + size <= hole.end() &&
+        (!best || hole.first->zone > best->first->zone || hole.size < best->size))
+      best = &hole;
+  return best ? carve(best->first, start_in(*best), size) : nullptr;
 }
 
 Range* FreeSpace::open_small_page(Range* page, size_t first_block) {

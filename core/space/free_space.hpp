@@ -2,6 +2,7 @@
 // stream would soak up the finished memory beside its own, and the other streams would grow for ever.
 #pragma once
 
+#include <algorithm>
 #include <unordered_map>
 #include <utility>
 
@@ -10,7 +11,7 @@
 namespace vrampool::core {
 
 struct Lane {
-  Bins& bins(bool small) { return by_class[small]; }
+  Bins& bins(bool small, Zone zone = 0) { return by_class[small ? kZones : zone]; }
 
   uint64_t stream = 0;  // the identity of the stream that may take from it at once, if there is one
   size_t bytes = 0;
@@ -20,18 +21,29 @@ struct Lane {
   // Only a stream's lane is ever idle: it is empty, and off the list of those that are active.
   bool is_idle = false;
   Lane* next_active = nullptr;
-  std::array<Bins, 2> by_class;
+  std::array<Bins, kZones + 1> by_class;
 };
 
 // Adjacent free ranges that one taker may use as one.
-struct Hole {
+struct Hole : Span {
   Range* first;
-  Address start;
-  size_t size;
+};
 
-  Address end() const { return start + size; }
-  Address first_page() const { return round_up(start, kPageSize); }
-  size_t whole_pages() const { return end() > first_page() ? (end() - first_page()) / kPageSize : 0; }
+// Lowest address first.
+struct Holes : std::vector<Hole> {
+  bool is_complete = true;  // or else there are smaller ones too
+
+  // The one that has this byte, or null.
+  const Hole* around(Address address) const;
+};
+
+// Which holes to look at: those around the largest ranges, so that the time does not depend on their number.
+struct Reach {
+  static constexpr size_t kFew = 128, kAll = SIZE_MAX;
+
+  Zone coarsest;
+  size_t wanted;  // scraps that are of no use to such a block, and have no page, may be left out
+  size_t most;    // ranges, for each lane and zone
 };
 
 class FreeSpace {
@@ -73,15 +85,22 @@ class FreeSpace {
   // The result's lane is the clean one only if all of it was clean.
   Range* carve(Range* first, Address start, size_t size);
   // From the smallest of the holes that has room, or null.
-  Range* carve_best(const std::vector<Hole>& holes, size_t size, bool page_aligned = false);
+  Range* carve_best(const Holes& holes, size_t size, bool page_aligned = false);
 
   // Moves the ranges freed in or before an epoch to another lane, which counts them as freed no earlier
   // than `restamp`.
   void move(Lane& from, Lane& to, Epoch up_to, Epoch restamp = 0);
 
-  // The large holes that the lane and the clean lane make together, lowest address first. Leaves out the
-  // scraps that have neither `wanted` bytes nor a whole page, which are most of them.
-  std::vector<Hole> holes(Lane& lane, size_t wanted = kPageSize);
+  // The large holes that the lane and the clean lane make together.
+  Holes holes(Lane& lane, Reach reach);
+  // Tries a few of those, then more and more, until `attempt` returns a range.
+  template <class Attempt>
+  Range* search(Lane& lane, Reach reach, Attempt attempt) {
+    for (size_t count = Reach::kFew;; count *= 4) {
+      Holes found = holes(lane, {reach.coarsest, reach.wanted, std::min(count, reach.most)});
+      if (Range* range = attempt(found); range || found.is_complete || count >= reach.most) return range;
+    }
+  }
   bool is_usable(const Range* range, const Lane& lane) const {
     return range && range->state == Range::State::free && (range->lane == &lane || range->lane == &clean);
   }
@@ -90,7 +109,7 @@ class FreeSpace {
   Range* open_small_page(Range* page, size_t first_block);
 
   void unlist(Range* range) {
-    range->lane->bins(range->small).remove(range);
+    range->lane->bins(range->small, range->zone).remove(range);
     range->lane->bytes -= range->size;
     range->state = Range::State::carved;
   }
@@ -100,7 +119,7 @@ class FreeSpace {
 
   void list(Range* range) {
     range->state = Range::State::free;
-    range->lane->bins(range->small).insert(range);
+    range->lane->bins(range->small, range->zone).insert(range);
     range->lane->bytes += range->size;
     if (range->lane->is_idle) [[unlikely]] {
       range->lane->is_idle = false;

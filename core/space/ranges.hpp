@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "base/sizes.hpp"
@@ -17,12 +18,22 @@ using Address = uintptr_t;
 using Epoch = uint64_t;
 
 constexpr size_t kAlignment = 512;
-// The driver charges per page, so smaller pages slow growth down; larger ones waste more at each block's end.
+// The smallest page. Every page's size and address is a multiple of it.
 constexpr size_t kPageSize = 4 * kMiB;
+// A part of the pool's addresses. Each has larger pages than the one before, and takes only larger blocks.
+using Zone = uint8_t;
+constexpr Zone kZones = 3, kCoarsestZone = kZones - 1;
 // Requests up to this share pages of their own, so that they can't pin the pages of large blocks.
 constexpr size_t kLargestSmall = kMiB;
 // 32 rows of 32 bins reach this far.
 constexpr size_t kSizeBound = size_t{1} << 45;
+
+struct Span {
+  Address start;
+  size_t size;
+
+  Address end() const { return start + size; }
+};
 
 struct Lane;
 
@@ -45,7 +56,7 @@ struct Range {
 
   Address start = 0;
   size_t size = 0;
-  // Neighbours by address. A chain ends where a slab, or a page of small blocks, ends.
+  // Neighbours by address. A chain ends where a slab, a zone or a page of small blocks ends.
   Range *before = nullptr, *after = nullptr;
   // Free: the bin's list. Live: `next` is the block table's chain, and `previous` a stitched block's first
   // part. A part: `next` is the next part.
@@ -56,6 +67,7 @@ struct Range {
   uint16_t bin = 0;
   State state = State::carved;
   uint8_t owner = 0;
+  Zone zone = 0;
   bool small = false;
   bool stitched = false;
   bool subdivided = false;
@@ -91,6 +103,7 @@ class RangeStore {
   // Cuts at `address`, and returns the upper part as a twin of the lower.
   Range* split(Range* range, Address address) {
     Range* upper = make(address, range->end() - address);
+    upper->zone = range->zone;
     upper->small = range->small;
     upper->lane = range->lane;
     upper->freed_in = range->freed_in;
@@ -129,10 +142,16 @@ class Bins {
   void insert(Range* range) {
     unsigned bin = bin_of(range->size);
     range->bin = static_cast<uint16_t>(bin);
-    range->previous = nullptr;
-    range->next = heads_[bin];
-    if (range->next) range->next->previous = range;
-    heads_[bin] = range;
+    Range *previous = nullptr, *next = heads_[bin];
+    // A few large ranges keep to one order, so that a loop's placements do not depend on its past.
+    for (int looks = range->small ? 0 : kMostLooks; next && looks > 0; --looks) {
+      if (std::pair(next->size, next->start) > std::pair(range->size, range->start)) break;
+      previous = std::exchange(next, next->next);
+    }
+    range->previous = previous;
+    range->next = next;
+    if (next) next->previous = range;
+    (previous ? previous->next : heads_[bin]) = range;
     columns_[bin / 32] |= 1u << bin % 32;
     rows_ |= 1u << bin / 32;
   }
@@ -166,6 +185,23 @@ class Bins {
     for (Range* head = heads_[bin] ? heads_[bin] : first_above(bin); head; head = first_above(head->bin))
       for (Range* range = head; range; range = range->next)
         if (range->size >= least) visit(range);
+  }
+
+  // Roughly the largest first, and of equals those freed lately. False if there are more than `most`.
+  template <class Visit>
+  bool for_largest(size_t least, size_t most, Visit visit) const {
+    for (uint32_t rows = rows_; rows; rows ^= std::bit_floor(rows)) {
+      auto row = static_cast<unsigned>(std::bit_width(rows)) - 1;
+      for (uint32_t columns = columns_[row]; columns; columns ^= std::bit_floor(columns)) {
+        unsigned bin = row * 32 + static_cast<unsigned>(std::bit_width(columns)) - 1;
+        if (bin < bin_of(least)) return true;
+        for (Range* range = heads_[bin]; range; range = range->next) {
+          if (most-- == 0) return false;
+          visit(range);
+        }
+      }
+    }
+    return true;
   }
 
  private:

@@ -3,216 +3,267 @@
 #include <algorithm>
 #include <utility>
 
+#include "supply/scraps.hpp"
+
 namespace vrampool::core {
 
-void Aliases::index(const std::vector<Hole>& holes) {
-  hole_at_.clear();
-  for (const Hole& hole : holes) {
-    if (hole.whole_pages() == 0) continue;
-    hole_at_.resize(pages_.slot_of(hole.first_page()));
-    hole_at_.insert(hole_at_.end(), hole.whole_pages(), hole.first);
+// Visits free stretches of up to `size` bytes, each from its earliest start for which `visit` is true. A few
+// seams for each hole bound the time, however many aliases there are. The last aliases used come first, so
+// that a loop finds its own among any number.
+template <class Visit>
+void Aliases::for_each_stretch(const Holes& holes, size_t size, Visit visit) {
+  constexpr size_t kRecent = 2, kSeamsPerHole = 16;
+  auto look_from = [&](Entry alias, size_t first) {
+    const std::vector<Piece>& pieces = alias->pieces;
+    if (first > 0 && pieces[first - 1].end() == pieces[first].start) {
+      const Hole* hole = holes.around(pieces[first].home.start);
+      bool is_whole = hole && hole->end() >= pieces[first].home.end();
+      if (is_whole && holes.around(pieces[first - 1].home.end() - 1)) return;  // it starts earlier
+    }
+    for (; first < pieces.size(); ++first)
+      if (Stretch stretch = stretch_from(alias, first, holes, size); stretch.size == 0 || visit(stretch))
+        return;
+  };
+  Entry recent = idle_.end();
+  for (size_t count = 0; count < kRecent && recent != idle_.begin(); ++count)
+    for (size_t first = (--recent)->pieces.size(); first-- > 0;) look_from(recent, first);
+
+  size_t left = kSeamsPerHole * std::max(holes.size(), Reach::kFew);
+  for (const Hole& hole : holes)
+    for (auto entry = seams_.upper_bound(hole.start); entry != seams_.end() && entry->first <= hole.end();
+         ++entry) {
+      if (left-- == 0) return;
+      auto [alias, at] = entry->second;
+      auto piece = std::ranges::lower_bound(alias->pieces, at, {}, &Piece::end);
+      if (piece != alias->pieces.end()) look_from(alias, static_cast<size_t>(piece - alias->pieces.begin()));
+    }
+}
+
+auto Aliases::stretch_from(Entry alias, size_t first, const Holes& holes, size_t most) -> Stretch {
+  const std::vector<Piece>& pieces = alias->pieces;
+  const Hole* hole = holes.around(pieces[first].home.end() - 1);
+  size_t size = hole ? std::min(pieces[first].home.size, pieces[first].home.end() - hole->start) : 0;
+  Stretch stretch{{pieces[first].end() - size, size}, alias, first, first};
+  for (size_t next = first + 1; hole && stretch.size < most && next < pieces.size(); ++next) {
+    const Piece& piece = pieces[next];
+    if (piece.start != stretch.end() || !(hole = holes.around(piece.home.start))) break;
+    stretch.size += std::min(piece.home.size, hole->end() - piece.home.start);
+    stretch.last = next;
   }
+  stretch.size = std::min(stretch.size, most);
+  return stretch;
+}
+
+std::vector<Span> Aliases::parts_of(const Stretch& stretch) {
+  std::vector<Span> parts;
+  for (size_t at = stretch.first; at <= stretch.last; ++at) {
+    const Piece& piece = stretch.alias->pieces[at];
+    Address start = std::max(piece.start, stretch.start), end = std::min(piece.end(), stretch.end());
+    parts.push_back({piece.home.start + (start - piece.start), end - start});
+  }
+  return parts;
+}
+
+// An alias that was extended may have a page twice, but a block must never have a byte twice.
+bool Aliases::has_twins(const Stretch& stretch) {
+  std::vector<Span> parts = parts_of(stretch);
+  std::ranges::sort(parts, {}, &Span::start);
+  return std::ranges::adjacent_find(parts, [](Span one, Span next) { return one.end() > next.start; }) !=
+         parts.end();
 }
 
 // The stretch that has existed longest wins: then a program that repeats itself meets the same ones again.
-Range* Aliases::reuse(const std::vector<Hole>& holes, size_t size) {
-  index(holes);
-  size_t needed = pages_for(size), best_first = 0;
-  Alias* best = nullptr;
-  uint64_t oldest = UINT64_MAX;
-  for (Alias& alias : aliases_) {
-    if (alias.mappings.front().stitch > oldest) break;
-    std::optional<size_t> first = first_free_stretch(alias, needed);
-    if (!first || alias.mappings[*first + needed - 1].stitch >= oldest) continue;
-    best = &alias;
-    best_first = *first;
-    oldest = alias.mappings[*first + needed - 1].stitch;
-  }
-  return best ? assemble(*best, best_first, size) : nullptr;
+Range* Aliases::reuse(const Holes& holes, size_t size) {
+  std::optional<Stretch> best;
+  auto age = [](const Stretch& stretch) { return stretch.alias->pieces[stretch.last].stitch; };
+  for_each_stretch(holes, size, [&](const Stretch& stretch) {
+    if (stretch.size < size || (best && age(stretch) >= age(*best))) return true;
+    if (has_twins(stretch)) return false;
+    best = stretch;
+    return true;
+  });
+  return best ? assemble(best->alias, *best, parts_of(*best), holes) : nullptr;
 }
 
-// Checks each stretch from its end, so that one taken page skips a whole stretch.
-std::optional<size_t> Aliases::first_free_stretch(const Alias& alias, size_t pages) const {
-  for (size_t first = 0, known_free = 0; first + pages <= alias.slots.size();) {
-    size_t end = first + pages, at = end;
-    while (at > known_free && is_free(alias.slots[at - 1])) --at;
-    if (at == known_free) {
-      // A block must never have one page twice.
-      at = std::ranges::max(std::span(alias.mappings).subspan(first, pages), {}, &Mapping::after_twin)
-               .after_twin;
-      if (at <= first) return first;
-    }
-    first = at;
-    known_free = end;
-  }
-  return std::nullopt;
-}
-
-// How many of the alias's last pages are free and distinct.
-size_t Aliases::free_tail(const Alias& alias, size_t most) const {
-  size_t at = alias.slots.size(), least = at - std::min(at, most);
-  while (at > least && is_free(alias.slots[at - 1])) least = std::max(least, alias.mappings[--at].after_twin);
-  return alias.slots.size() - at;
-}
-
-// Extending an alias whose last pages are free maps fewer pages than making a new one.
-Range* Aliases::stitch(const std::vector<Hole>& holes, size_t size) {
+// Extending an alias whose last bytes are free maps fewer pages than making a new one.
+Range* Aliases::stitch(const Holes& holes, size_t size) {
   pages_.chores.finish();
   pages_.chores.prepare(2);  // to undo the mappings and the alias
-  index(holes);
-  size_t needed = pages_for(size), kept = 0;
-  Entry alias = aliases_.end();
-  for (Entry other = aliases_.begin(); other != aliases_.end(); ++other) {
-    size_t tail = free_tail(*other, needed - 1);
-    if (tail <= kept || other->slots.size() + needed - tail > other->capacity) continue;
-    alias = other;
-    kept = tail;
+  std::optional<Stretch> tail;
+  for_each_stretch(holes, size, [&](const Stretch& stretch) {
+    const Alias& alias = *stretch.alias;
+    if (stretch.size == size) return false;
+    if (stretch.end() != alias.addresses.start + alias.filled ||
+        stretch.start + size > alias.addresses.end() || (tail && stretch.size <= tail->size))
+      return true;
+    if (has_twins(stretch)) return false;
+    tail = stretch;
+    return true;
+  });
+  return stitch(holes, size, tail);
+}
+
+Range* Aliases::stitch(const Holes& holes, size_t size, const std::optional<Stretch>& tail) {
+  std::vector<Span> parts = tail ? parts_of(*tail) : std::vector<Span>();
+  Scraps scraps(pages_, holes, parts);
+  if (tail && tail->size + scraps.capacity() < size) return stitch(holes, size, std::nullopt);
+  std::vector<Span> runs;
+  size_t mapped = 0;
+  for (Span part : scraps.pick(pages_, size - (tail ? tail->size : 0))) {
+    parts.push_back(part);
+    mapped += runs.emplace_back(pages_.touched_by(part)).size;
   }
-  if (kept == 0) alias = add_alias(needed * kRoomToExtend);
+  if (tail && tail->end() + mapped > tail->alias->addresses.end()) return stitch(holes, size, std::nullopt);
+  Entry alias = tail ? tail->alias : add_alias(mapped * kRoomToExtend);
   try {
-    extend(*alias, pick_pages(holes, needed - kept, std::span(alias->slots).last(kept)));
+    extend(alias, runs);
   } catch (...) {
-    if (kept == 0) unmap(alias, [](Slot) { return true; });
+    if (!tail) drop(alias);
     pages_.chores.attempt();
     throw;
   }
-  return assemble(*alias, alias->slots.size() - needed, size);
+  Address start = tail ? tail->start : alias->addresses.start + (parts[0].start - runs[0].start);
+  return assemble(alias, {start, size}, parts, holes);
 }
 
-// From the largest holes, with the largest last: it is the likeliest to be free when the alias is extended.
-std::vector<Slot> Aliases::pick_pages(const std::vector<Hole>& holes, size_t count,
-                                      std::span<const Slot> taken) const {
-  std::vector<bool> is_taken(hole_at_.size());
-  for (Slot slot : taken) is_taken[slot] = true;
-  std::vector<Hole> by_size = holes;
-  std::ranges::stable_sort(by_size, std::greater(), &Hole::size);
-  std::vector<Slot> picked;
-  for (const Hole& hole : by_size)
-    for (auto page = static_cast<Slot>(hole.whole_pages()); page-- > 0 && picked.size() < count;)
-      if (Slot slot = pages_.slot_of(hole.first_page()) + page; !is_taken[slot]) picked.push_back(slot);
-  std::ranges::reverse(picked);
-  return picked;
-}
-
-auto Aliases::add_alias(size_t capacity) -> Entry {
+auto Aliases::add_alias(size_t size) -> Entry {
   std::list<Alias> fresh(1);
   Entry alias = fresh.begin();
-  alias->capacity = capacity;
-  alias->start = driver_.uncounted().reserve_addresses(capacity * kPageSize, kPageSize);
+  alias->addresses = {driver_.uncounted().reserve_addresses(size, kPageSize), size};
   try {
-    by_address_[alias->start] = alias;
+    by_address_[alias->addresses.start] = alias;
   } catch (...) {
-    free_addresses_later(*alias);
+    pages_.chores.free_addresses(alias->addresses.start, size);
     throw;
   }
-  aliases_.splice(aliases_.end(), fresh);
+  alias->list = &idle_;
+  idle_.splice(idle_.begin(), fresh);
   return alias;
 }
 
-void Aliases::extend(Alias& alias, const std::vector<Slot>& slots) {
-  size_t known = alias.slots.size();
-  std::vector<size_t> after_last(hole_at_.size());
-  for (size_t at = 0; at < known; ++at)
-    if (alias.slots[at] < after_last.size()) after_last[alias.slots[at]] = at + 1;
-  alias.slots.reserve(known + slots.size());
-  alias.mappings.reserve(known + slots.size());
+void Aliases::extend(Entry alias, std::span<const Span> runs) {
+  alias->pieces.reserve(alias->pieces.size() + runs.size());
+  alias->seams.reserve(alias->seams.size() + runs.size());
+  Address at = alias->addresses.start + alias->filled;
+  for (Span run : runs) alias->seams.push_back(seams_.emplace(run.end(), Seam{alias, at += run.size}));
 
-  pages_.map(alias.start + known * kPageSize, slots);
+  pages_mapped_ += pages_.map(alias->addresses.start + alias->filled, runs);
   ++stitches_;
-  for (Slot slot : slots) {
-    alias.slots.push_back(slot);
-    alias.mappings.push_back({stitches_, after_last[slot]});
+  for (Span run : runs) {
+    alias->pieces.push_back({run, alias->addresses.start + alias->filled, stitches_});
+    alias->filled += run.size;
+    cached_bytes_ += run.size;
+    if (alias->list == &held_) held_bytes_ += run.size;
   }
-  cached_pages_ += slots.size();
-  spent_ += slots.size();
 }
 
-Range* Aliases::assemble(Alias& alias, size_t first, size_t size) {
-  std::span<const Slot> slots = std::span(alias.slots).subspan(first, pages_for(size));
-  auto starts_part = [&](size_t at) { return at == 0 || slots[at] != slots[at - 1] + 1; };
-  size_t parts = 0;
-  for (size_t at = 0; at < slots.size(); ++at) parts += starts_part(at);
-  space_.store.prepare(2 * parts + 3);
-
-  Range* block = space_.store.make(alias.start + first * kPageSize, size);
+Range* Aliases::assemble(Entry alias, Span bytes, std::span<const Span> parts, const Holes& holes) {
+  space_.store.prepare(2 * parts.size() + 3);
+  Range* block = space_.store.make(bytes.start, bytes.size);
   block->stitched = true;
-  for (size_t at = 0, end; at < slots.size(); at = end) {
-    for (end = at + 1; end < slots.size() && !starts_part(end);) ++end;
-    size_t bytes = std::min(end * kPageSize, size) - at * kPageSize;
-    Range* part = space_.carve(hole_at_[slots[at]], pages_.address_of(slots[at]), bytes);
-    part->next = std::exchange(block->previous, part);
+  for (Span part : parts) {
+    Range* range = space_.carve(holes.around(part.start)->first, part.start, part.size);
+    range->next = std::exchange(block->previous, range);
   }
-  ++alias.blocks;
-  alias.last_use = ++uses_;
+  ++alias->blocks;
+  if (alias->list == &idle_) move(alias, busy_);
   return block;
 }
 
+void Aliases::move(Entry alias, std::list<Alias>& list) {
+  if (alias->list == &held_) held_bytes_ -= alias->filled;
+  if (&list == &held_) held_bytes_ += alias->filled;
+  list.splice(list.end(), *std::exchange(alias->list, &list), alias);
+}
+
 void Aliases::take_apart(Range* block, Lane& lane, Epoch now) {
-  Alias& alias = *std::prev(by_address_.upper_bound(block->start))->second;
-  --alias.blocks;
-  alias.last_free = now;
-  alias.held |= lane.held;
+  Entry alias = std::prev(by_address_.upper_bound(block->start))->second;
+  --alias->blocks;
+  alias->last_free = now;
+  if (lane.held) move(alias, held_);
+  if (alias->blocks == 0 && alias->list == &busy_) move(alias, idle_);
   for (Range* part = block->previous; part;) space_.give(std::exchange(part, part->next), lane, now);
   space_.store.recycle(block);
 }
 
-bool Aliases::can_afford(size_t pages, uint64_t bytes_requested) {
-  uint64_t refills = bytes_requested / (kPagesPerRefill * kPageSize);
-  spent_ -= std::min<size_t>(spent_, refills - std::exchange(refills_, refills));
-  // A long rest lets the pool grow until it hardly needs to stitch, rather than spend each refill for ever.
-  size_t budget = kBudgetPerPage * pages_.count();
-  is_resting_ = spent_ + pages > (is_resting_ ? budget / 2 : budget);
-  return !is_resting_;
+Address Aliases::home_of(Address address) const {
+  const Alias& alias = *std::prev(by_address_.upper_bound(address))->second;
+  const Piece& piece = std::ranges::upper_bound(alias.pieces, address, {}, &Piece::start)[-1];
+  return piece.home.start + (address - piece.start);
 }
 
-void Aliases::free_addresses_later(const Alias& alias) {
-  pages_.chores.free_addresses(alias.start, alias.capacity * kPageSize);
+// Joins neighbours, since the driver takes any number of pages in one call.
+template <class Visit>
+void Aliases::for_each_mapped(const std::vector<Piece>& pieces, Visit visit) {
+  for (auto piece = pieces.begin(); piece != pieces.end();) {
+    Span mapped{piece->start, 0};
+    for (; piece != pieces.end() && piece->start == mapped.end(); ++piece) mapped.size += piece->home.size;
+    visit(mapped);
+  }
 }
 
-template <class Doomed>
-void Aliases::unmap(Entry alias, Doomed doomed) {
-  std::vector<Slot>& slots = alias->slots;
-  for_each_stretch(
-      slots.size(), [&](size_t at) { return slots[at] != kGone && doomed(slots[at]); },
-      [&](size_t first, size_t pages) {
-        pages_.unmap_later(alias->start + first * kPageSize, pages);
-        std::ranges::fill(std::span(slots).subspan(first, pages), kGone);
-      });
-  if (std::ranges::any_of(slots, [](Slot slot) { return slot != kGone; })) return;
-  free_addresses_later(*alias);
-  cached_pages_ -= slots.size();
-  by_address_.erase(alias->start);
-  aliases_.erase(alias);
+// The caller has prepared a chore for each piece, and one more.
+void Aliases::drop(Entry alias) {
+  for_each_mapped(alias->pieces, [&](Span mapped) { pages_.chores.unmap(mapped.start, mapped.size); });
+  pages_.chores.free_addresses(alias->addresses.start, alias->addresses.size);
+  move(alias, idle_);
+  cached_bytes_ -= alias->filled;
+  for (Seams::iterator seam : alias->seams) seams_.erase(seam);
+  by_address_.erase(alias->addresses.start);
+  idle_.erase(alias);
 }
 
 void Aliases::evict(Epoch finished) {
-  pages_.chores.prepare(most_chores());
-  std::vector<Entry> idle;
-  for (Entry alias = aliases_.begin(); alias != aliases_.end(); ++alias)
-    if (alias->blocks == 0 && !alias->held && alias->last_free <= finished) idle.push_back(alias);
-  std::ranges::sort(idle, {}, [](Entry alias) { return alias->last_use; });
-  for (Entry alias : idle)
-    if (is_overfull()) unmap(alias, [](Slot) { return true; });
+  while (wants_tidying() && !idle_.empty() && idle_.front().last_free <= finished) {
+    pages_.chores.prepare(idle_.front().pieces.size() + 1);
+    drop(idle_.begin());
+  }
   was_refused_ = false;
 }
 
 void Aliases::release_holds(Epoch now) {
-  for (Alias& alias : aliases_)
-    if (std::exchange(alias.held, false)) alias.last_free = now;
+  while (!held_.empty()) {
+    held_.front().last_free = now;
+    move(held_.begin(), held_.front().blocks > 0 ? busy_ : idle_);
+  }
 }
 
-// A withdrawn page was clean, so nothing can touch it through an alias, even one that has blocks elsewhere.
-void Aliases::forget(const std::vector<bool>& withdrawn) {
-  spent_ = 0;  // whoever trims wants a lean pool, and a smaller one could not pay an old debt
-  for (Entry alias = aliases_.begin(); alias != aliases_.end();)
-    unmap(alias++, [&](Slot slot) { return withdrawn[slot]; });
+// Nothing can touch a clean page through an alias, even one that has blocks elsewhere.
+void Aliases::forget(const Holes& pages) {
+  for (auto entry = by_address_.begin(); entry != by_address_.end();) forget(entry++->second, pages);
+}
+
+void Aliases::forget(Entry alias, const Holes& pages) {
+  auto first_within = [&](const Piece& piece) {
+    auto run = std::upper_bound(pages.begin(), pages.end(), piece.home.start,
+                                [](Address at, Span next) { return at < next.end(); });
+    return run != pages.end() && run->start < piece.home.end() ? run : pages.end();
+  };
+  if (std::ranges::all_of(alias->pieces,
+                          [&](const Piece& piece) { return first_within(piece) == pages.end(); }))
+    return;
+  std::vector<Piece> kept, gone;
+  for (Piece rest : alias->pieces) {
+    auto cut_off = [&](Address end, std::vector<Piece>& pieces) {
+      size_t size = std::clamp(end, rest.home.start, rest.home.end()) - rest.home.start;
+      if (size > 0) pieces.push_back({{rest.home.start, size}, rest.start, rest.stitch});
+      rest = {{rest.home.start + size, rest.home.size - size}, rest.start + size, rest.stitch};
+    };
+    for (auto run = first_within(rest); run != pages.end() && rest.home.size > 0; ++run) {
+      cut_off(run->start, kept);
+      cut_off(run->end(), gone);
+    }
+    cut_off(rest.home.end(), kept);
+  }
+  pages_.chores.prepare(alias->pieces.size() + gone.size() + 1);
+  if (kept.empty()) return drop(alias);
+  for_each_mapped(gone, [&](Span mapped) { pages_.chores.unmap(mapped.start, mapped.size); });
+  alias->pieces = std::move(kept);
 }
 
 void Aliases::reopen() {
-  for (const Alias& alias : aliases_)
-    for_each_stretch(
-        alias.slots.size(), [&](size_t at) { return alias.slots[at] != kGone; },
-        [&](size_t first, size_t pages) { pages_.open(alias.start + first * kPageSize, pages); });
+  for (auto& [start, alias] : by_address_)
+    for_each_mapped(alias->pieces, [&](Span mapped) { pages_.open(mapped); });
 }
 
 }  // namespace vrampool::core

@@ -13,7 +13,9 @@ class Chores {
   explicit Chores(CountedDriver& driver) : driver_(driver) {}
 
   // After this, queueing `count` calls can't fail. Call it before the books change.
-  void prepare(size_t count) { queue_.reserve(queue_.size() + count); }
+  void prepare(size_t count) {
+    if (size_t wanted = queue_.size() + count; wanted > queue_.capacity()) queue_.reserve(2 * wanted);
+  }
 
   void unmap(Address start, size_t size) { queue_.push_back({Call::unmap, {}, start, size}); }
   void release_page(PageHandle page) { queue_.push_back({Call::release_page, {}, page, 0}); }

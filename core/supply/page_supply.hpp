@@ -1,7 +1,8 @@
-// The policy over mapped pages: when to grow, and when to stitch.
+// The policy over mapped pages: when to grow, when to stitch, and when to remake large pages as small ones.
 #pragma once
 
 #include "supply/aliases.hpp"
+#include "supply/stitch_budget.hpp"
 #include "supply/supply.hpp"
 
 namespace vrampool::core {
@@ -11,27 +12,38 @@ class PageSupply final : public Supply {
   PageSupply(CountedDriver& driver, FreeSpace& space, int device)
       : driver_(driver), space_(space), pages_(driver, space, device), aliases_(driver, space, pages_) {}
 
-  size_t reserved() const override { return pages_.count() * kPageSize; }
+  size_t reserved() const override { return pages_.bytes(); }
   Range* reuse(const Need& need) override;
   Range* obtain(const Need& need) override;
-  bool grow(size_t bytes, size_t room) override;
+  bool grow(size_t bytes, size_t room) override { return grow(round_up(bytes, kPageSize), room, 0, {}); }
   void shrink(size_t target, size_t floor) override;
   void take_apart(Range* block, Lane& lane, Epoch now) override { aliases_.take_apart(block, lane, now); }
-  bool wants_tidying() const override { return aliases_.is_overfull(); }
+  bool wants_tidying() const override { return aliases_.wants_tidying(); }
   void tidy(Epoch finished, Epoch now, bool graphs_hold_memory) override;
   void open_to(int device) override;
   std::vector<PageRef> pages_under(Address start, size_t size, PageListener listener) override;
 
  private:
-  bool has_room_for(size_t pages, size_t room);
+  Range* reuse(const Need& need, Reach reach);
+  Range* obtain(const Need& need, Reach reach);
+  size_t shortfall_of(const Need& need, const Holes& holes) const;
+  bool has_coarser_memory(const Need& need);
+  bool may_grow_beside(const Need& need, size_t bytes);
+  bool remake(const Need& need, size_t bytes);
+  Zone growth_zone(const Need& need) const;
+  std::optional<Pages::Growth> plan(const Need& need, const Holes& holes);
   Range* grow_in_place(const Need& need, Pages::Growth growth);
-  Range* stitch(const Need& need, size_t shortfall);
-  void give_back(size_t pages);
+  Range* stitch(const Need& need, Reach reach, size_t shortfall);
+  bool grow(size_t bytes, size_t room, Zone zone, Cut cut);
+  bool has_room_for(size_t bytes, size_t room);
+  size_t give_back(size_t bytes, Zone finest, size_t most_holes);
 
   CountedDriver& driver_;
   FreeSpace& space_;
   Pages pages_;
   Aliases aliases_;
+  StitchBudget budget_;
+  size_t grown_beside_ = 0;  // free pages that were too large, since the last trim
 };
 
 }  // namespace vrampool::core

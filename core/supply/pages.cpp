@@ -1,130 +1,165 @@
 #include "supply/pages.hpp"
 
 #include <algorithm>
-#include <numeric>
-#include <utility>
 
 namespace vrampool::core {
 
+// The finest zone can serve every block, so it alone has addresses for the whole card on any machine.
 Pages::Pages(CountedDriver& driver, FreeSpace& space, int device)
     : chores(driver), driver_(driver), space_(space), readers_{device} {
   size_t size = driver.uncounted().plan_pages(device, kPageSize).addresses;
-  handles_.resize(size / kPageSize);
-  space.store.prepare(1);
-  base_ = driver.uncounted().reserve_addresses(size, kPageSize);
-  space.give(space.store.make(base_, size), unmapped_, 0);
+  size_t capacity = std::min(size, round_up(driver.uncounted().total_memory(device), kPageSize));
+  size_t coarsest = round_down((size - capacity) / 3, kPageSize);
+  std::array<size_t, kZones> sizes{capacity, size - capacity - coarsest, coarsest};
+  space.store.prepare(kZones);
+  home_ = {driver.uncounted().reserve_addresses(size, kPageSize), size};
+  Address start = home_.start;
+  for (Zone zone = 0; zone < kZones && sizes[zone] > 0; start += sizes[zone++]) {
+    Range* gap = space.store.make(start, sizes[zone]);
+    gap->zone = zone;
+    space.give(gap, unmapped_, 0);
+  }
 }
 
-std::vector<Range*> Pages::gaps() const {
-  std::vector<Range*> found;
-  unmapped_.by_class[false].for_each(0, [&](Range* gap) { found.push_back(gap); });
-  std::ranges::sort(found, {}, &Range::start);
-  return found;
+Span Pages::page_at(Address address) const {
+  auto page = std::prev(pages_.upper_bound(address));
+  return {page->first, page->second.size};
 }
 
-std::optional<Pages::Growth> Pages::plan(size_t size, const Lane& lane) const {
+Span Pages::covered_by(Span bytes) const {
+  Span first = page_at(bytes.start), last = page_at(bytes.end() - 1);
+  Address start = first.start == bytes.start ? first.start : first.end();
+  Address end = last.end() == bytes.end() ? last.end() : last.start;
+  return {start, end - std::min(start, end)};
+}
+
+Span Pages::touched_by(Span bytes) const {
+  Address start = page_at(bytes.start).start;
+  return {start, page_at(bytes.end() - 1).end() - start};
+}
+
+uint64_t Pages::serial_of(Address page, PageListener listener) {
+  listener_ = listener;
+  uint64_t& serial = pages_.at(page).serial;
+  return serial ? serial : serial = ++last_serial_;
+}
+
+std::optional<Pages::Growth> Pages::plan(size_t size, Zone zone, Lane& lane, const Holes& holes) {
   std::optional<Growth> best;
-  for (Range* gap : gaps()) {
+  auto consider = [&](Range* gap) {
+    if (!gap || gap->state != Range::State::free || gap->lane != &unmapped_ || gap->zone != zone) return;
     size_t at_hand = 0;
     for (Range* range = gap->before; space_.is_usable(range, lane); range = range->before)
       at_hand += range->size;
     size_t missing = round_up(size - std::min(at_hand, size - 1), kPageSize);
-    if (missing <= gap->size && (!best || missing / kPageSize < best->pages))
-      best = {gap, missing / kPageSize};
+    if (missing <= gap->size &&
+        (!best || std::pair(missing, gap->start) < std::pair(best->size, best->gap->start)))
+      best = {gap, missing};
+  };
+  consider(gaps(zone).find(round_up(size, kPageSize)));
+  gaps(zone).for_largest(0, Reach::kFew, consider);
+  for (const Hole& hole : holes) {
+    Range* next = hole.first;
+    while (space_.is_usable(next, lane)) next = next->after;
+    consider(next);
   }
   return best;
 }
 
-void Pages::grow(Growth growth) { add_pages({&growth, 1}); }
-
-void Pages::grow_anywhere(size_t pages) {
+std::vector<Pages::Growth> Pages::plan_anywhere(size_t size, Zone zone) {
   std::vector<Growth> growths;
-  for (Range* gap : gaps()) {
-    if (pages == 0) break;
-    growths.push_back({gap, std::min(pages, gap->size / kPageSize)});
-    pages -= growths.back().pages;
-  }
-  if (pages > 0) throw Error(VRAMPOOL_OUT_OF_MEMORY, "the pool is out of addresses");
-  add_pages(growths);
+  auto fill = [&](Range* gap) {
+    if (size == 0) return;
+    growths.push_back({gap, std::min(size, gap->size)});
+    size -= growths.back().size;
+  };
+  // Every gap has room for a page.
+  for (int finer = zone; finer >= 0; --finer)
+    gaps(static_cast<Zone>(finer)).for_largest(0, size / kPageSize, fill);
+  return size == 0 ? growths : std::vector<Growth>();
 }
 
-void Pages::add_pages(std::span<const Growth> growths) {
+void Pages::grow(std::span<const Growth> growths, Cut cut) {
   chores.finish();
   space_.store.prepare(growths.size());
-  size_t calls_to_undo = 0;
-  for (Growth growth : growths) calls_to_undo += growth.pages + 1;
-  chores.prepare(calls_to_undo);
-  std::vector<bool> created(slots());
+  Table fresh;
+  for (auto [gap, size] : growths) {
+    size_t largest = gap->zone == 0 ? kPageSize : cut.largest;
+    if (cut.ends_small) fresh[gap->start + (size -= kPageSize)] = {kPageSize};
+    // Of nearly one size, since the largest decide what a block pins.
+    for (size_t count = round_up(size, largest) / largest; count > 0; --count) {
+      size_t page = round_down(size / count, kPageSize);
+      fresh[gap->start + (size -= page)] = {page};
+    }
+  }
+  chores.prepare(fresh.size() + growths.size());
   size_t mapped = 0;
   try {
-    for (auto [gap, pages] : growths) {
-      std::vector<Slot> fresh(pages);
-      std::iota(fresh.begin(), fresh.end(), slot_of(gap->start));
-      for (Slot slot : fresh) {
-        handles_[slot] = driver_->create_page(readers_[0], kPageSize);
-        created[slot] = true;
-      }
-      map(gap->start, fresh);
-      ++mapped;
+    for (auto& [start, page] : fresh) page.handle = driver_->create_page(readers_[0], page.size);
+    for (; mapped < growths.size(); ++mapped) {
+      Span run{growths[mapped].gap->start, growths[mapped].size};
+      map(fresh, run.start, {&run, 1});
     }
   } catch (...) {
-    for (auto [gap, pages] : growths.first(mapped)) unmap_later(gap->start, pages);
-    release_handles(created);
+    for (auto [gap, size] : growths.first(mapped)) chores.unmap(gap->start, size);
+    for (auto& [start, page] : fresh)
+      if (page.handle) chores.release_page(*page.handle);
     chores.attempt();
     throw;
   }
-  for (auto [gap, pages] : growths) {
-    space_.give(space_.take(gap, pages * kPageSize), space_.clean, 0);
-    count_ += pages;
+  pages_.merge(fresh);
+  for (auto [gap, size] : growths) {
+    space_.give(space_.take(gap, size), space_.clean, 0);
+    bytes_ += size;
   }
 }
 
-std::vector<bool> Pages::withdraw(size_t most) {
-  std::vector<bool> withdrawn(slots());
-  std::vector<Hole> holes = space_.holes(space_.clean);
-  space_.store.prepare(2 * holes.size() + 2);
-  for (auto hole = holes.rbegin(); hole != holes.rend(); ++hole) {
-    size_t pages = std::min(most, hole->whole_pages());
-    if (pages == 0) continue;
-    Address start = round_down(hole->end(), kPageSize) - pages * kPageSize;
-    space_.give(space_.carve(hole->first, start, pages * kPageSize), unmapped_, 0);
-    std::fill_n(withdrawn.begin() + slot_of(start), pages, true);
-    count_ -= pages;
-    most -= pages;
+Holes Pages::highest_clean(size_t bytes, Zone finest, size_t most_holes) const {
+  Holes holes = space_.holes(space_.clean, {kCoarsestZone, kPageSize, most_holes}), chosen;
+  for (auto hole = holes.rbegin(); bytes > 0 && hole != holes.rend() && hole->first->zone >= finest; ++hole) {
+    Span whole = covered_by(*hole);
+    if (whole.size == 0) continue;
+    Span taken = whole.size > bytes ? touched_by({whole.end() - bytes, bytes}) : whole;
+    chosen.push_back({taken, hole->first});
+    bytes -= std::min(bytes, taken.size);
   }
-  return withdrawn;
+  std::ranges::reverse(chosen);
+  return chosen;
 }
 
-void Pages::release(const std::vector<bool>& withdrawn) {
-  for_each_stretch(
-      slots(), [&](size_t slot) { return withdrawn[slot]; },
-      [&](size_t first, size_t pages) { unmap_later(address_of(static_cast<Slot>(first)), pages); });
-  release_handles(withdrawn);
-}
-
-void Pages::release_handles(const std::vector<bool>& marked) {
-  for (Slot slot = 0; slot < slots(); ++slot) {
-    if (!marked[slot]) continue;
-    chores.release_page(*std::exchange(handles_[slot], {}));
-    if (auto named = serials_.extract(slot); named && listener_) listener_(readers_[0], named.mapped());
+void Pages::release(const Holes& pages) {
+  space_.store.prepare(2 * pages.size() + 2);
+  size_t calls = pages.size();
+  for (const Hole& run : pages) calls += run.size / kPageSize;
+  chores.prepare(calls);
+  for (const Hole& run : pages) {
+    space_.give(space_.carve(run.first, run.start, run.size), unmapped_, 0);
+    bytes_ -= run.size;
+    chores.unmap(run.start, run.size);
+    for (auto page = pages_.find(run.start); page != pages_.end() && page->first < run.end();) {
+      chores.release_page(*page->second.handle);
+      if (page->second.serial && listener_) listener_(readers_[0], page->second.serial);
+      page = pages_.erase(page);
+    }
   }
 }
 
-uint64_t Pages::serial_of(Slot slot, PageListener listener) {
-  listener_ = listener;
-  return serials_.try_emplace(slot, ++last_serial_).first->second;
-}
-
-void Pages::map(Address start, std::span<const Slot> slots) {
-  size_t mapped = 0;
+size_t Pages::map(const Table& table, Address start, std::span<const Span> runs) {
+  Span mapped{start, 0};
+  size_t count = 0;
   try {
-    for (; mapped < slots.size(); ++mapped)
-      driver_->map(start + mapped * kPageSize, kPageSize, *handles_[slots[mapped]]);
-    open(start, mapped);
+    for (Span run : runs)
+      for (auto page = table.find(run.start); page != table.end() && page->first < run.end();
+           ++page, ++count) {
+        driver_->map(mapped.end(), page->second.size, *page->second.handle);
+        mapped.size += page->second.size;
+      }
+    open(mapped);
   } catch (...) {
-    if (mapped > 0) unmap_later(start, mapped);
+    if (mapped.size > 0) chores.unmap(start, mapped.size);
     throw;
   }
+  return count;
 }
 
 bool Pages::add_reader(int device) {
@@ -134,9 +169,11 @@ bool Pages::add_reader(int device) {
 }
 
 void Pages::reopen() {
-  for_each_stretch(
-      slots(), [&](size_t slot) { return handles_[slot].has_value(); },
-      [&](size_t first, size_t pages) { open(address_of(static_cast<Slot>(first)), pages); });
+  for (auto page = pages_.begin(); page != pages_.end();) {
+    Span run{page->first, 0};
+    for (; page != pages_.end() && page->first == run.end(); ++page) run.size += page->second.size;
+    open(run);
+  }
 }
 
 }  // namespace vrampool::core

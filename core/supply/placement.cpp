@@ -1,29 +1,30 @@
 #include "supply/placement.hpp"
 
 namespace vrampool::core {
-namespace {
 
-// When more is in use than ever before, the pool grows by up to this fraction beyond it rather than stitch.
-// At other times it does not: each growth changes later placements, and a repeating program must settle.
-constexpr size_t kSlackDivisor = 100;
-
-}  // namespace
+void Placement::note_trim(size_t before, size_t after) {
+  high_water_ = std::min(high_water_, after);
+  sizes_.note_trim(before, after);
+}
 
 Range* Placement::take_at_hand(size_t size, Lane& source) {
   space_.store.prepare(6);
-  bool small = size <= kLargestSmall;
-  Range* range = source.bins(small).find(size);
-  // Small blocks keep to their stream's pages. For a large one, the closer fit leaves less to stitch later.
-  if (!range || !small) {
-    Range* clean = space_.clean.bins(small).find(size);
+  if (size <= kLargestSmall) {
+    // Small blocks keep to their stream's pages.
+    for (Lane* lane : {&source, &space_.clean})
+      if (Range* range = lane->bins(true).find(size)) return space_.take(range, size);
+    for (Lane* lane : {&source, &space_.clean})
+      if (Range* page = page_at_hand(*lane)) return space_.open_small_page(page, size);
+    return nullptr;
+  }
+  // The coarsest zone first, which leaves the others to the blocks that can use nothing else. The closer fit
+  // leaves less to stitch later.
+  for (Zone zone = sizes_.zone_for(size);; --zone) {
+    Range *range = source.bins(false, zone).find(size), *clean = space_.clean.bins(false, zone).find(size);
     if (clean && (!range || clean->size < range->size)) range = clean;
+    if (range && zone > 0) sizes_.note_placement(false);
+    if (range || zone == 0) return range ? space_.take(range, size) : nullptr;
   }
-  if (!range && small) {
-    Range* page = page_at_hand(source);
-    if (!page) page = page_at_hand(space_.clean);
-    if (page) return space_.open_small_page(page, size);
-  }
-  return range ? space_.take(range, size) : nullptr;
 }
 
 Range* Placement::page_at_hand(Lane& lane) {
@@ -37,21 +38,26 @@ Range* Placement::page_at_hand(Lane& lane) {
 }
 
 Range* Placement::take_from_supply(Supply& supply, size_t size, Lane& source, size_t in_use,
-                                   const std::function<size_t()>& room) {
+                                   const Means& means) {
   bool small = size <= kLargestSmall;
-  size_t wanted = in_use + size;
+  size_t wanted = in_use + size, reserved = supply.reserved();
   Need need{.size = small ? kPageSize : size,
             .for_small_blocks = small,
             .lane = source,
+            .sizes = sizes_,
+            .zone = sizes_.zone_for(size),
+            .means = means,
             .room = 0,
-            .lean_size = wanted > high_water_ ? wanted + wanted / kSlackDivisor : 0,
+            .high_water = std::max(high_water_, wanted),
+            .is_peak = wanted > high_water_,
             .bytes_requested = bytes_requested_};
   Range* range = supply.reuse(need);
-  if (!range && room) {
-    need.room = room();
+  if (!range && means.room) {
+    need.room = means.room();
     range = supply.obtain(need);
   }
-  if (range) high_water_ = std::max(high_water_, wanted);
+  if (range && need.zone > 0) sizes_.note_placement(supply.reserved() > reserved);
+  if (range) high_water_ = need.high_water;
   return range && small ? space_.open_small_page(range, size) : range;
 }
 

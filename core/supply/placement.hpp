@@ -7,22 +7,26 @@ namespace vrampool::core {
 
 class Placement {
  public:
-  Placement(FreeSpace& space, const bool& maps_pages) : space_(space), maps_pages_(maps_pages) {}
+  Placement(FreeSpace& space, const bool& maps_pages, const PageRules& rules)
+      : space_(space), maps_pages_(maps_pages), sizes_(rules) {}
 
-  void note_request(size_t size) { bytes_requested_ += size; }
-  void note_trim(size_t reserved) { high_water_ = std::min(high_water_, reserved); }
+  void note_request(size_t size) {
+    bytes_requested_ += size;
+    sizes_.note_request(size);
+  }
+  void note_trim(size_t before, size_t after);
 
   // Each is null if it finds no room. The first takes constant time.
   Range* take_at_hand(size_t size, Lane& source);
-  // Grows only if given room, which is asked for only then. Needs a DeviceScope.
-  Range* take_from_supply(Supply& supply, size_t size, Lane& source, size_t in_use,
-                          const std::function<size_t()>& room);
+  // Needs a DeviceScope.
+  Range* take_from_supply(Supply& supply, size_t size, Lane& source, size_t in_use, const Means& means);
 
  private:
   Range* page_at_hand(Lane& lane);
 
   FreeSpace& space_;
   const bool& maps_pages_;  // which the device's probe may withdraw
+  PageSizes sizes_;
   uint64_t bytes_requested_ = 0;
   size_t high_water_ = 0;  // of bytes in use, since the last trim
 };

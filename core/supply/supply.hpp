@@ -3,15 +3,27 @@
 
 #include "driver/driver.hpp"
 #include "space/free_space.hpp"
+#include "supply/page_sizes.hpp"
 
 namespace vrampool::core {
 
+// How far a request may go.
+struct Means {
+  std::function<size_t()> room;   // the most that the pool may grow by. Without it, the driver is not called
+  std::function<Epoch()> settle;  // makes clean what has finished, with no wait, and tells the epoch
+  bool is_last_try = false;
+};
+
 struct Need {
   size_t size;
-  bool for_small_blocks;     // a page of them
-  Lane& lane;                // taken from, beside the clean lane
-  size_t room;               // the most that the pool may grow by
-  size_t lean_size;          // up to this size, the pool is lean enough to grow rather than stitch
+  bool for_small_blocks;  // a page of them
+  Lane& lane;             // taken from, beside the clean lane
+  const PageSizes& sizes;
+  Zone zone;  // the coarsest whose pages the block should pin
+  const Means& means;
+  size_t room;
+  size_t high_water;         // of bytes in use, with this block
+  bool is_peak;              // this block raises that
   uint64_t bytes_requested;  // so far
 };
 

@@ -161,10 +161,12 @@ def test_the_simulated_device_reports_an_unordered_access(pool):
 
 def test_an_alias_is_not_evicted_under_queued_work(pool):
     stream, sizes, live = Stream(held=True), random.Random(0), []
-    pool.limit = "1400MiB"
-    for _ in range(4000):
-        live = sizes.sample(live, min(len(live), 10))
-        live.append(pool.allocate(sizes.randint(2, 30) * 4 * MIB, stream))
+    pool.limit = "1GiB"
+    for _ in range(600):
+        size = sizes.randint(2, 30) * 4 * MIB
+        while pool.in_use + size > pool.limit:
+            live.pop(sizes.randrange(len(live)))
+        live.append(pool.allocate(size, stream))
         simulator.fill(live[-1].ptr, 1, 7, stream.ptr)
     report = simulator.report()
     assert report.violations == []

@@ -15,6 +15,16 @@ SOURCES = [
     *(source for folder in POOL_FOLDERS for source in (CORE / folder).glob("*.cpp")),
 ]
 SEEDS = 40
+# By the model's own rules, pages of up to 8 and 20 MiB stand for those of up to 32 and 128 MiB.
+EVERY_PAGE = {
+    *(f"a page of {size} MiB" for size in range(4, 24, 4)),
+    *(
+        f"a {page} page remade for a {block} block"
+        for page in ("large", "huge")
+        for block in ("small", "medium")
+    ),
+    "a huge page remade for a large block",
+}
 
 # The file, the check, what takes its place, and how the model then complains.
 SAFETY_CHECKS = {
@@ -56,7 +66,8 @@ SAFETY_CHECKS = {
         "if (false) uses",
         "without bound",
     ),
-    "no page twice in a block": ("aliases.cpp", "if (at <= first) return", "return", "same bytes twice"),
+    "no page twice in a block": ("aliases.cpp", "one.end() > next.start", "one.end() == next.size", "twice"),
+    "aliases forget a page that goes": ("page_supply.cpp", "aliases_.forget(pages);", "", "books differ"),
 }
 
 
@@ -80,7 +91,9 @@ def objects(tmp_path_factory):
 
 
 def test_random_programs_agree_with_the_model(objects, tmp_path):
-    assert output_of(linked(objects, tmp_path), "sound", SEEDS).startswith("passed")
+    verdict, *sights = output_of(linked(objects, tmp_path), "sound", SEEDS).splitlines()
+    assert verdict.startswith("passed")
+    assert set(sights) == EVERY_PAGE
 
 
 def test_nothing_waits_for_an_endless_stream_or_grows_beside_it(objects, tmp_path):
@@ -89,8 +102,9 @@ def test_nothing_waits_for_an_endless_stream_or_grows_beside_it(objects, tmp_pat
 
 @pytest.mark.parametrize("fault", ["driver_error", "driver_shortage", "host_shortage"])
 def test_any_call_may_fail_once_or_for_good(objects, tmp_path, fault):
-    output = output_of(linked(objects, tmp_path), fault, 4)
-    assert int(output.removeprefix("passed, with ").split()[0]) > 400
+    verdict, *sights = output_of(linked(objects, tmp_path), fault, 4).splitlines()
+    assert int(verdict.removeprefix("passed, with ").split()[0]) > 400
+    assert set(sights) == EVERY_PAGE
 
 
 @pytest.mark.parametrize("check", SAFETY_CHECKS)

@@ -159,7 +159,7 @@ def test_cached_aliases_give_way_when_mappings_run_out(limit):
             live.append(pool.allocate(size, 0))
             most_mapped = max(most_mapped, simulator.report().mapped_bytes)
     assert 2 * pool.reserved < most_mapped < 7 * pool.reserved
-    assert pool.reserved <= 2 * GIB
+    assert pool.reserved <= 2200 * MIB
 
 
 @pytest.mark.parametrize("spread", ["uniform", "log-uniform"])

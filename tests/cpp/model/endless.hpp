@@ -12,7 +12,8 @@ class BesideEndlessStream {
       : random_(seed),
         knows_its_uses_(variant.kind != Kind::device && seed % 2),
         pool_({device_, captures_, owners_, variant.kind, 0, variant.maps_pages, kCapacity, kCapacity,
-               [](int, size_t, Cost) { return size_t{0}; }, [](bool) { return std::string(); }, false}) {
+               [](int, size_t, Cost) { return size_t{0}; }, [](bool) { return std::string(); }, false,
+               seed % 2 ? PageRules{} : kSmallRules}) {
     streams_ = {{kLegacyStream, Life::lasting}};
     for (Life life : {Life::lasting, Life::outlasting, Life::passing})
       streams_.push_back({device_.create_stream(), life});

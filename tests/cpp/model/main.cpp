@@ -38,6 +38,7 @@ bool run(Variant variant, unsigned seed, int steps, Fault fault, const std::stri
   int step = 0;
   try {
     Program program(variant, seed, fault);
+    if (variant.maps_pages && seed % 8 == 1) program.remake_every_way();
     for (; step < steps; ++step) program.step();
     program.finish();
     return program.met_fault();
@@ -90,4 +91,5 @@ int main(int count, char** arguments) {
         failed_calls += fail_each_call(variant, seed, source);
     }
   std::printf("passed, with %lu calls failed in turn\n", failed_calls);
+  for (const std::string& sight : NamedPages::sights) std::printf("%s\n", sight.c_str());
 }

@@ -6,6 +6,7 @@
 
 #include "driver/simulated/simulated_driver.hpp"
 #include "faults.hpp"
+#include "pages.hpp"
 #include "pool/pool.hpp"
 
 namespace model {
@@ -13,10 +14,6 @@ namespace model {
 using namespace vrampool::core;
 using Life = StreamRef::Life;
 using Extents = std::vector<SimulatedMemory::Extent>;
-
-inline void require(bool condition, const std::string& otherwise) {
-  if (!condition) throw std::logic_error(otherwise);
-}
 
 inline bool overlap(const Extents& one, const Extents& other) {
   for (const auto& extent : one)
@@ -38,7 +35,7 @@ class Program {
         fault_(fault),
         pool_({device_, captures_, owners_, variant.kind, 0, variant.maps_pages, kCapacity,
                seed % 2 ? 96 * kMiB : kCapacity, [](int, size_t, Cost) { return size_t{0}; },
-               [](bool) { return std::string(); }, false}) {
+               [](bool) { return std::string(); }, false, seed % 8 == 7 ? PageRules{} : kSmallRules}) {
     streams_ = {{kLegacyStream, Life::lasting}};
     for (Life life : {Life::lasting, Life::lasting, Life::passing, Life::passing, Life::passing})
       streams_.push_back({device_.create_stream(), life});
@@ -47,6 +44,19 @@ class Program {
   }
 
   bool met_fault() { return fault_.has_struck(device_); }
+
+  // Short programs seldom need a page remade. So some begin by filling the pool with one size, and then
+  // asking for a smaller one.
+  void remake_every_way() {
+    for (auto [before, after] : {std::pair(48, 1), {48, 6}, {48, 10}, {16, 1}, {16, 6}}) {
+      for (size_t bytes = 0; bytes < pool_.limit(); bytes += before * kMiB) allocate_on(0, before * kMiB);
+      free_all();
+      allocate_on(0, after * kMiB);
+      check();
+      free_all();
+      attempt([&] { pool_.trim(Pool::Trim::all); });
+    }
+  }
 
   void step() {
     using Step = void (Program::*)();
@@ -82,6 +92,7 @@ class Program {
     check();
     SimulatedDriver::Report report = device_.report();
     require(report.mapped_bytes == 0 && device_.memory().free == kCapacity, "memory leaked");
+    pages_.check_all_are_gone();
     require(report.address_bytes == (pool_.setting().maps_pages ? 4 * kCapacity : 0), "addresses leaked");
   }
 
@@ -92,6 +103,7 @@ class Program {
     Address start;
     size_t size;
     Extents extents;
+    std::vector<PageRef> pages{};
     uint8_t value = 0;  // of its first and last byte; 0 if a graph has the block
     Event last_use = 0;
     size_t stream = 0;  // the index of its own
@@ -141,21 +153,28 @@ class Program {
   bool allocate_on(size_t stream) {
     // Half are near a few pages, where stitching happens, and repeat.
     auto size = below(2) ? (1 + below(12)) * 2 * kMiB : static_cast<size_t>(std::exp2(below(2400) / 100.0));
-    if (is_steady_) size = (2 + below(18)) * kPageSize;
+    return allocate_on(stream, is_steady_ ? (2 + below(18)) * kPageSize : size);
+  }
+
+  bool allocate_on(size_t stream, size_t size) {
     bool in_capture = is_capturing(stream);
     StreamRef named = in_capture || below(6) ? streams_[stream] : StreamRef{};
     if (named.life == Life::lasting && below(4) == 0) named.life = Life::passing;
     Address start = 0;
     // As PyTorch takes pinned memory. Its first use is recorded below.
     bool knows_its_uses = pool_.setting().kind != Kind::device && below(3) == 0;
+    size_t told = pages_.told().size();
     if (!attempt([&] { start = pool_.allocate({size, named, 0, nullptr, false, knows_its_uses}); })) {
-      // Each live block can strand most of a page at either end.
-      bool had_room = in_use() + size + 2 * kPageSize * (live_.size() + 1) <= pool_.limit();
+      bool had_room = pinned_bytes() + round_up(size, kPageSize) <= pool_.limit();
       require(!had_room || met_fault() || open_ || !graphs_.empty() || !pool_.setting().maps_pages,
               "a false out-of-memory");
       return false;
     }
     Block block{start, size, device_.extents(start, size)};
+    if (pool_.setting().maps_pages) {
+      if (!met_fault()) pages_.note_remakes(told, size);
+      block.pages = pages_.under({start, size}, pool_, block.extents);
+    }
     check_is_alone(block, in_capture);
     block.stream = stream;
     block.own = named.handle;
@@ -185,6 +204,11 @@ class Program {
 
   void maybe_free() {
     if (!is_steady_ || in_use() > kCapacity * 3 / 4) free_one();
+  }
+
+  // A fault may keep a block from being freed.
+  void free_all() {
+    for (size_t count = live_.size(); count > 0; --count) free_one();
   }
 
   void free_one() {
@@ -284,6 +308,14 @@ class Program {
     return bytes;
   }
 
+  size_t pinned_bytes() const {
+    std::set<uint64_t> seen;
+    size_t bytes = 0;
+    for (const Block& block : live_)
+      for (const PageRef& page : block.pages) bytes += seen.insert(page.serial).second ? page.size : 0;
+    return bytes;
+  }
+
   void check_marks(const Block& block) {
     if (!block.value) return;
     device_.wait_on_host(block.last_use);
@@ -309,8 +341,10 @@ class Program {
   void check() {
     SimulatedDriver::Report report = device_.report();
     if (!report.violations.empty()) require(false, report.violations.front());
-    for (const Block& block : live_)
+    for (const Block& block : live_) {
       require(device_.extents(block.start, block.size) == block.extents, "a live block moved");
+      pages_.check_are_kept(block.pages);
+    }
     auto [reserved, used] =
         pool_.with_ledger([](Ledger& ledger) { return std::pair(ledger.reserved, ledger.in_use); });
     size_t taken = pool_.setting().maps_pages ? kCapacity - device_.memory().free : report.mapped_bytes;
@@ -327,6 +361,7 @@ class Program {
   DeviceScope scope_{device_, 0};
   Captures captures_{device_};
   Owners owners_;
+  NamedPages pages_;
   Pool pool_;
   Stream host_ = device_.create_stream();  // never held, so it stands for the host's own writes
   std::vector<StreamRef> streams_;

@@ -1,0 +1,107 @@
+"""Pages of several sizes: large ones where they save driver calls, and none that a small block pins."""
+
+import pytest
+from support import GIB, KIB, MIB, PAGE, Stream, holds_only, simulator
+from support.page_suite import *  # noqa: F403
+from support.page_suite import calls_for
+
+import vrampool
+from benchmarks.sections.changing_sizes import share_usable
+
+
+@pytest.mark.parametrize(("size", "least_page"), [(GIB, 16 * MIB), (40 * GIB, 64 * MIB)])
+def test_a_large_block_takes_and_gives_back_large_pages(pool, size, least_page):
+    with calls_for(pool) as calls:
+        with pool.allocate(size):
+            assert pool.reserved == size
+        assert pool.free_unused().reserved == 0
+    assert calls.count < 3 * size // least_page
+
+
+def test_weights_that_are_made_one_after_another_take_large_pages(pool):
+    with calls_for(pool) as calls:
+        weights = [pool.allocate(size * MIB, stream=0) for size in ([32] * 4 + [86] * 3) * 32]
+    assert pool.reserved - pool.in_use <= PAGE
+    pages = (calls.count - len(weights)) // 2
+    assert pool.reserved / pages > 15 * MIB
+
+
+@pytest.mark.parametrize("size", [3 * MIB, 10 * MIB, 64 * MIB])
+def test_a_program_that_keeps_giving_back_gets_large_pages_until_it_stops(pool, size):
+    def step():
+        with calls_for(pool) as calls:
+            blocks = [pool.allocate(size, stream=0) for _ in range(3 * GIB // size)]
+            # Where medium blocks come and go in bulk, only small ones are kept apart.
+            blocks.append(pool.allocate(KIB if size < 8 * MIB else 2 * MIB, stream=0))
+            assert pool.reserved < 1.02 * pool.in_use
+            del blocks[:-1]
+            assert pool.free_unused().reserved == PAGE
+        return calls.count
+
+    *_, habitual = (step() for _ in range(5))
+    assert habitual < 4 * 3 * GIB // (24 * MIB)
+    for _ in range(200):
+        for long_work in (GIB, GIB - PAGE):
+            pool.allocate(long_work, stream=0).free()
+    survivor = pool.allocate(2 * MIB, stream=0)
+    assert pool.free_unused().reserved == PAGE
+    survivor.free()
+
+
+@pytest.mark.parametrize("limited", [False, True])
+@pytest.mark.parametrize("large", [GIB, 8 * GIB])
+def test_survivors_between_large_blocks_pin_only_their_own_pages(pool, large, limited):
+    pool.limit = large + 16 * MIB if limited else None
+    survivors = []
+    for number, size in enumerate([1, 2 * MIB, KIB, MIB + 1, 6 * MIB]):
+        with pool.allocate(large - number * 9 * MIB, stream=0):
+            survivors.append(pool.allocate(size, stream=0))
+    assert pool.free_unused().reserved <= 4 * PAGE
+
+
+@pytest.mark.parametrize("earlier", [0, GIB, 16 * GIB])
+@pytest.mark.parametrize(("size", "share"), [(2 * MIB, 0.80), (6 * MIB, 0.925)])
+def test_scattered_survivors_leave_most_of_a_limit_usable(pool, size, share, earlier):
+    assert share_usable(size, earlier) >= share
+
+
+def test_pages_that_work_may_touch_are_neither_remade_nor_waited_for(pool):
+    pool.limit = GIB
+    busy = Stream(held=True)
+    with pool.allocate(GIB, busy) as large:
+        simulator.fill(large.ptr + GIB - MIB, MIB, 1, busy.ptr)
+    before = simulator.report()
+    with calls_for(pool) as calls:
+        blocks = [pool.allocate(size, busy) for size in [KIB, 2 * MIB, 6 * MIB] * 100]
+    after = simulator.report()
+    assert (calls.count, after.host_waits, after.stream_waits) == (0, before.host_waits, before.stream_waits)
+    busy.fill(blocks[-1], 2)
+    busy.resume()
+    assert holds_only(blocks[-1], 2)
+
+
+def test_a_tiny_block_gets_a_page_of_its_own_beside_unfinished_work(pool):
+    busy = Stream(held=True)
+    with pool.allocate(GIB, busy) as large:
+        simulator.fill(large.ptr, 1, 1, busy.ptr)
+    survivors = [pool.allocate(MIB, busy) for _ in range(400)][:1]
+    busy.resume()
+    assert pool.free_unused().reserved == PAGE * len(survivors)
+
+
+def test_a_floor_and_a_limit_are_met_exactly_on_large_pages(pool):
+    pool.allocate(8 * GIB).free()
+    pool.reserve(GIB + PAGE)
+    pool.limit = GIB + PAGE
+    assert pool.reserved == GIB + PAGE
+    with pool.allocate(GIB + PAGE) as block:
+        block.write(b"end", block.nbytes - 3)
+
+
+@pytest.mark.new_process(VRAMPOOL_SIMULATED_MEMORY="6GiB")
+def test_every_size_can_fill_a_card_that_another_size_has_filled():
+    pool = vrampool.pool()
+    for size in (6 * GIB, 2 * MIB, GIB, MIB, 6 * GIB, 24 * MIB):
+        blocks = [pool.allocate(size, stream=0) for _ in range(6 * GIB // size)]
+        assert pool.in_use == 6 * GIB
+        blocks.clear()

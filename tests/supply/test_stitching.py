@@ -1,0 +1,83 @@
+"""When the pool stitches and when it grows, and how many aliases it keeps."""
+
+import random
+
+import pytest
+from support import GIB, MIB, Stream, simulator
+from support.page_suite import calls_for
+
+from benchmarks.sections.changing_sizes import serve
+
+
+@pytest.mark.parametrize(
+    ("live", "largest", "requests", "most_held", "most_calls"),
+    [
+        (2 * GIB, 128 * MIB, 8000, 1.42, 5000),
+        (8 * GIB, 64 * MIB, 50_000, 1.25, 21_000),
+        (60 * GIB, 2 * GIB, 9000, 80 / 60, 136_000),
+    ],
+)
+def test_sizes_that_never_repeat_soon_stop_being_stitched(
+    pool, live, largest, requests, most_held, most_calls
+):
+    held, calls = serve(live, largest, requests)
+    assert held <= most_held
+    assert calls <= most_calls
+
+
+def test_the_pool_grows_by_degrees(pool):
+    draws, live, sizes = random.Random(0), [], []
+    for _ in range(8000):
+        size = draws.randint(MIB, 64 * MIB)
+        while pool.in_use + size > 4 * GIB:
+            live.pop(draws.randrange(len(live))).free()
+        live.append(pool.allocate(size, stream=0))
+        sizes.append(pool.reserved)
+    # Over a hundred requests, it never grows by a tenth.
+    assert max(later / now for now, later in zip(sizes[200:], sizes[300:], strict=False)) < 1.1
+    assert sizes[-1] > 1.1 * sizes[200]
+
+
+@pytest.mark.parametrize("hole", [5 * MIB, 8 * MIB])
+@pytest.mark.parametrize("sizes", [[64, 128], range(40, 200, 4)])
+def test_a_loop_finds_its_aliases_again_among_many_holes(pool, hole, sizes):
+    blocks = [pool.allocate(hole, stream=0) for _ in range(4000)]
+    del blocks[::2]
+    for _ in range(4):
+        with calls_for(pool) as calls:
+            blocks += [pool.allocate(size * MIB, stream=0) for size in sizes]
+            del blocks[2000:]
+    assert calls.count == 0
+    assert pool.reserved < 1.05 * 4000 * hole
+
+
+def churn_beside_endless_stream(pool, requests):
+    """Yields the mapped bytes over the reserved, every few requests."""
+    endless, draws, live = Stream(held=True), random.Random(0), []
+    with pool.allocate(1, endless) as waited_for:
+        endless.fill(waited_for, 0)
+        for number in range(requests):
+            size = draws.randint(MIB, 200 * MIB)
+            while pool.in_use + size > 900 * MIB:
+                live.pop(draws.randrange(len(live))).free()
+            live.append(pool.allocate(size, stream=0))
+            if number % 10 == 0:
+                yield simulator.report().mapped_bytes / pool.reserved
+
+
+def test_beside_an_endless_stream_the_pool_grows_rather_than_keep_more_aliases(pool):
+    waits = simulator.report().host_waits
+    assert max(churn_beside_endless_stream(pool, 20_000)) < 14
+    assert pool.reserved < 2 * GIB
+    assert simulator.report().host_waits == waits
+
+
+def test_at_its_limit_the_pool_waits_only_once_aliases_have_piled_up(pool):
+    pool.limit = GIB
+    waits = simulator.report().host_waits
+    most = most_before_a_wait = 0
+    for mapped in churn_beside_endless_stream(pool, 3000):
+        most = max(most, mapped)
+        if simulator.report().host_waits == waits:
+            most_before_a_wait = most
+    assert 30 < most_before_a_wait <= most < 34
