@@ -64,9 +64,10 @@ std::vector<Span> Aliases::parts_of(const Stretch& stretch) {
   return parts;
 }
 
-// An alias that was extended may have a page twice, but a block must never have a byte twice.
-bool Aliases::has_twins(const Stretch& stretch) {
+// An alias that was extended may have a page twice, but a block must not.
+bool Aliases::has_twins(const Stretch& stretch) const {
   std::vector<Span> parts = parts_of(stretch);
+  for (Span* partial : {&parts.front(), &parts.back()}) *partial = pages_.touched_by(*partial);
   std::ranges::sort(parts, {}, &Span::start);
   return std::ranges::adjacent_find(parts, [](Span one, Span next) { return one.end() > next.start; }) !=
          parts.end();

@@ -80,7 +80,7 @@ class Aliases {
   void for_each_stretch(const Holes& holes, size_t size, Visit visit);
   static Stretch stretch_from(Entry alias, size_t first, const Holes& holes, size_t most);
   static std::vector<Span> parts_of(const Stretch& stretch);
-  static bool has_twins(const Stretch& stretch);
+  bool has_twins(const Stretch& stretch) const;
   Range* stitch(const Holes& holes, size_t size, const std::optional<Stretch>& tail);
   Entry add_alias(size_t size);
   void extend(Entry alias, std::span<const Span> runs);

@@ -15,6 +15,10 @@ Scraps::Scraps(const Pages& pages, const Holes& holes, std::span<const Span> hea
     add(pages, {start, hole.end() - start}, hole.first->zone);
   }
   if (!head.empty()) opening_ = {};
+  // A block never has a page twice, not even for different bytes.
+  Span first = head.empty() ? opening_ : head[0];
+  if (first.size > 0 && pages.page_at(first.start).start == closing_.start)
+    (head.empty() && opening_.size < closing_.size ? opening_ : closing_) = {};
 }
 
 void Scraps::add(const Pages& pages, Span free, Zone zone) {

@@ -48,6 +48,7 @@ class NamedPages {
       require(by_serial_.try_emplace(page.serial, whole).first->second == whole, "two pages have one serial");
       require(by_offset_.try_emplace(whole.offset, page.serial).first->second == page.serial,
               "a page has two serials");
+      require(std::ranges::count(pages, page.serial, &PageRef::serial) == 1, "a block has a page twice");
       sights.insert("a page of " + std::to_string(page.size / kMiB) + " MiB");
     }
     return pages;
