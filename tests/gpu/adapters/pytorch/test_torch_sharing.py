@@ -5,7 +5,7 @@ import pickle
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
-from support import MIB, stall
+from support import GIB, MIB, stall
 from support.children import Child, drop, eventually, held
 
 import vrampool
@@ -81,6 +81,26 @@ def test_a_childs_tensors_stay_valid_after_the_parent_drops_them_and_trims(torch
     child(drop)
     await_empty()
     assert child(keep, "later", torch.full((80 * MIB,), 2, dtype=torch.int32, device="cuda")) == [160 * MIB]
+
+
+def keep_last_elements(*tensors):
+    return keep("all", *(tensor[-1:] for tensor in tensors))
+
+
+@pytest.mark.alone
+def test_the_card_gets_back_the_pages_that_a_receiver_has_kept_mapped(torch, child):
+    assert child(keep_last_elements, torch.ones(1, device="cuda")) == [1]
+    child(drop)
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info()[0]
+    for value, sizes in enumerate([[5 * GIB], [86 * MIB, 32 * MIB, 8192] * 20, [3 * MIB] * 300]):
+        tensors = [torch.full((size // 4,), float(value), device="cuda") for size in sizes]
+        for _ in range(2):
+            assert child(keep_last_elements, *tensors) == [value] * len(sizes)
+            child(drop)
+        del tensors
+        torch.cuda.empty_cache()
+        assert torch.cuda.mem_get_info()[0] > free - 64 * MIB
 
 
 def test_the_arguments_are_rebuilt_twice_in_several_receivers_and_at_home(torch, child):
