@@ -3,8 +3,19 @@
 #include "pool/pool.hpp"
 
 namespace vrampool::core {
+namespace {
+
+// Counts the live threads for which some pool has had to find room. Any of them may launch work at any time.
+struct AllocatingThread {
+  static inline std::atomic<int> count = 0;
+  AllocatingThread() { ++count; }
+  ~AllocatingThread() { --count; }
+};
+
+}  // namespace
 
 Range* Pool::find_room(Lock& lock, const Request& request, Lane& lane) {
+  thread_local AllocatingThread this_thread;
   size_t size = range_size(request);
   if (!budget_.could_ever_serve(request, size)) report_shortage(request.size, request.owner);
   Lane& source = arena_.source_for(lane);
@@ -81,15 +92,16 @@ Range* Pool::keep_to_own_limit(Lock& lock, const Request& request, Lane& source)
   return block ? block : wait_rather_than_fail(lock, request, source);
 }
 
-// Slabs can't be joined, so sizes that keep growing would leave a trail of them. They go back when the device
-// is idle, since freeing one waits for it. Otherwise new ones double, so that the trail stays short.
+// Slabs can't be joined, so sizes that keep growing would leave a trail of them. Freeing one waits for the
+// device, and holds up every thread's launches meanwhile. So they go back only while it is idle, and no other
+// thread may start an endless kernel just then. Otherwise new ones double, so that the trail stays short.
 void Pool::outgrow_slabs(size_t size, Lane& source) {
   constexpr size_t kTolerated = 8 * kMiB;
   size_t outgrown = arena_.largest_hole(source), wanted = budget_.ledger.in_use + size;
   if (outgrown == 0 || budget_.ledger.reserved + size <= wanted + wanted / 4) return;
   Recount recounting{*this};
   size_t ahead = std::bit_ceil(size);
-  if (budget_.ledger.unused() > kTolerated && reclaimer_.wait_a_moment()) {
+  if (budget_.ledger.unused() > kTolerated && AllocatingThread::count == 1 && reclaimer_.wait_a_moment()) {
     if (arena_.largest_hole(source) >= size) return;
     arena_.shrink(0, budget_.floor);
     recount();

@@ -1,6 +1,7 @@
 """Beside a stream that never finishes, the pool neither waits for it nor grows without bound."""
 
 import ctypes
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -188,10 +189,13 @@ def test_a_library_that_knows_its_uses_gets_its_pinned_blocks_back_but_no_other_
         del other
 
 
-@pytest.mark.parametrize("kind", ["pinned", "managed"])
-@pytest.mark.parametrize("first", [1, 64])
-@pytest.mark.parametrize("overlap", [False, True])
-def test_host_pools_stay_near_what_is_live_when_sizes_grow(kind, first, overlap):
+@pytest.mark.new_process  # where no other test has left a thread
+def test_host_pools_stay_near_what_is_live_when_sizes_grow():
+    for case in itertools.product(["pinned", "managed"], [1, 64], [False, True]):
+        check_growing_sizes(*case)
+
+
+def check_growing_sizes(kind, first, overlap):
     with clean_pool(kind) as pool:
         block = pool.allocate(first * MIB)
         assert pool.reserved == max(first, 4) * MIB
@@ -202,6 +206,14 @@ def test_host_pools_stay_near_what_is_live_when_sizes_grow(kind, first, overlap)
             assert pool.stats().peak_reserved <= 3 * size * MIB + 12 * MIB
         assert pool.stats().peak_reserved <= 3 * size * MIB
         block.free()
+
+
+def test_no_slab_is_freed_while_another_thread_could_start_an_endless_kernel(pool):
+    with clean_pool("pinned") as pinned, ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(pool.allocate, MIB).result().free()
+        for size in range(1, 201):
+            like_pytorch(size * MIB)
+        assert (256 + 128) * MIB < pinned.reserved <= 512 * MIB  # every power of two is still there
 
 
 def test_growing_pinned_blocks_beside_the_endless_stream_take_no_more_than_powers_of_two(endless):
