@@ -109,8 +109,6 @@ def test_copies_cross_between_devices_with_no_peer_access():
             source.write(bytes([value]) * MIB)
             vrampool.copy(target, source, stream=stream)
             assert holds_only(target, value)
-        with pytest.raises(vrampool.Error, match="no peer access .* before the first allocation"):
-            _core.require_plain_copies()
     """
     run_on(NO_PEERS, code)
 
@@ -125,6 +123,24 @@ def test_a_library_that_makes_plain_copies_gets_slabs_where_there_is_no_peer_acc
         _core.require_plain_copies()
     """
     assert "can't copy them to a GPU with no peer access" in run_on(NO_PEERS, code)
+
+
+def test_such_a_library_is_left_out_once_there_are_pages_but_pytorch_is_not():
+    code = """
+        import sys, types
+        from vrampool import _adapters
+        _core.is_simulated = _core.check_cuda_driver = lambda: False
+        for library in ("cupy", "torch"):
+            _adapters.LIBRARIES[library] = "json"
+            sys.modules[f"vrampool._adapters.{library}"] = types.SimpleNamespace(
+                hook=lambda: ("pooled", ""), is_hooked=lambda: True
+            )
+        vrampool.pool().allocate(MIB)
+        assert vrampool.install("torch")["torch"].state == "pooled"
+        with pytest.raises(vrampool.Error, match="can't put cupy on the pool: .* no peer access"):
+            vrampool.install("cupy")
+    """
+    run_on(NO_PEERS, code)
 
 
 @pytest.mark.parametrize(

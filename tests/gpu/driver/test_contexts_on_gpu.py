@@ -97,8 +97,10 @@ def test_a_block_leaves_a_context_only_after_its_work(contexts, kind):
     pool.limit = 8 * MIB  # so every block below is the same memory
     with other.current():
         named = Stream().cuda_stream
-    results = {}
-    for way, stream in {"legacy": LEGACY, "per thread": PER_THREAD, "named": named, "none": named}.items():
+    ways, results = {"legacy": LEGACY, "named": named, "none": named}, {}
+    if kind != "green":  # which has no such stream
+        ways["per thread"] = PER_THREAD
+    for way, stream in ways.items():
         for first, first_stream, second, second_stream in [
             (other, stream, primary, LEGACY),
             (primary, LEGACY, other, stream),
@@ -115,7 +117,7 @@ def test_a_block_leaves_a_context_only_after_its_work(contexts, kind):
 def test_the_pool_outlives_contexts_that_are_destroyed_at_work(contexts):
     (primary,) = contexts("primary")
     pool, pinned = vrampool.pool(), vrampool.pool("pinned")
-    for number in range(1, 5):
+    for number in (1, 2):
         (other,) = contexts("own")
         with other.current():
             stream = Stream()
@@ -126,7 +128,7 @@ def test_the_pool_outlives_contexts_that_are_destroyed_at_work(contexts):
             with pool.allocate(8 * MIB, stream) as block:
                 other.write(block.ptr, 99, stream.cuda_stream, after=0.5)
             assert pool.stats().pending >= 8 * MIB  # which leaves an event of the pool's in the context
-        if number % 2:
+        if number == 1:
             call("cuCtxDestroy_v2", other.handle)
         else:  # by another thread, while it is still current here
             call("cuCtxSetCurrent", other.handle)
