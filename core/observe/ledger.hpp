@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include "observe/owners.hpp"
 
@@ -14,6 +15,7 @@ constexpr size_t kNoLimit = VRAMPOOL_NO_LIMIT;
 // One owner's part of one pool.
 struct Usage {
   size_t bytes = 0, peak_bytes = 0;
+  size_t high_water = 0;  // a peak that only trimming lowers
   size_t blocks = 0, peak_blocks = 0;
   size_t limit = kNoLimit;
   // Its own bytes plus the pool's unused ones: what the library would call reserved.
@@ -44,6 +46,7 @@ class Ledger {
     Usage& usage = by_owner[owner];
     peak_in_use = std::max(peak_in_use, in_use += size);
     usage.peak_bytes = std::max(usage.peak_bytes, usage.bytes += size);
+    usage.high_water = std::max(usage.high_water, usage.bytes);
     usage.peak_blocks = std::max(usage.peak_blocks, ++usage.blocks);
     usage.peak_reach = std::max(usage.peak_reach, reach(usage));
     usage.bytes_ever += size;
@@ -57,9 +60,12 @@ class Ledger {
   }
 
   void set_reserved(size_t bytes) {
-    ++(bytes > reserved ? growths : shrinks);
-    released_ever += reserved - std::min(reserved, bytes);
-    peak_reserved = std::max(peak_reserved, reserved = bytes);
+    size_t before = std::exchange(reserved, bytes);
+    peak_reserved = std::max(peak_reserved, reserved);
+    ++(reserved > before ? growths : shrinks);
+    if (reserved > before) return;
+    released_ever += before - reserved;
+    for (Usage& usage : by_owner) usage.high_water = std::min(usage.high_water, reach(usage));
   }
 
   const Usage& usage(Owner owner) {

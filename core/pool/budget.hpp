@@ -25,7 +25,7 @@ class Budget {
     if (own.limit == kNoLimit) return false;
     size_t unused = ledger.unused();
     for (const Usage& other : ledger.by_owner)
-      if (&other != &own) unused -= std::min(unused, other.peak_bytes - other.bytes);
+      if (&other != &own) unused -= std::min(unused, other.high_water - other.bytes);
     return own.bytes + unused + request.size > own.limit;
   }
 

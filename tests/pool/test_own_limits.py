@@ -18,6 +18,9 @@ def take_capped(pool):
 
 @pytest.mark.parametrize("is_recorded", [False, True])
 def test_memory_that_is_on_its_way_back_counts(pool, take_capped, is_recorded):
+    pool.allocate(4 * CAP).free()
+    pool.free_unused()
+    pool.reset_peaks()
     slow = Stream(held=True)
     for _ in range(30):
         stream = Stream() if is_recorded else Stream(held=True)

@@ -122,7 +122,8 @@ def test_a_capture_that_fails_leaves_the_pool_working(torch):
         (tensor * 2).sum().item()
     torch.cuda.set_stream(torch.cuda.default_stream())
     take(torch, 64 * MIB)
-    assert vrampool.free_unused().reserved < 16 * MIB
+    stats = vrampool.free_unused()  # PyTorch never releases the segments of a failed capture
+    assert stats.reserved < stats.in_use + 16 * MIB < 64 * MIB
 
 
 def test_snapshots_and_the_profiler_see_its_tensors(torch, tmp_path):
