@@ -49,7 +49,7 @@ STAND_INS = {
 PRELUDE = """
 import os, sys, types, warnings, pytest, vrampool, vrampool._adapters.install
 vrampool._adapters.install._core = types.SimpleNamespace(check_environment=lambda: None,
-    is_simulated=lambda: False, check_cuda_driver=lambda: None)
+    is_simulated=lambda: False, check_cuda_driver=lambda: None, require_plain_copies=lambda: None)
 sys.modules.update(torch=None, cupy=None)
 for name in [name for name in sys.modules if name.partition(".")[0] == "cuda"]:
     del sys.modules[name]
