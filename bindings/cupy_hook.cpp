@@ -22,7 +22,7 @@ struct Hook {
   // Cython's last argument says whether to skip a Python override.
   intptr_t (*current_stream)(int device);
   int (*current_device)(int);
-  int (*may_have_memory_hooks)(int);
+  bool may_have_memory_hooks = false;
   Owner owner;
   nb::object memory_type, pointer_type;
   nb::object adapter;                   // has the methods that are called below
@@ -37,7 +37,7 @@ nb::object ask(const char* method, const char* format, Arguments... arguments) {
 }
 
 bool has_memory_hooks() {
-  return hook->may_have_memory_hooks(0) && Py_IsInitialized() && nb::bool_(ask("memory_hooks", nullptr));
+  return hook->may_have_memory_hooks && Py_IsInitialized() && nb::bool_(ask("memory_hooks", nullptr));
 }
 
 Address take(size_t size, int device) {
@@ -69,6 +69,7 @@ void release(Address start, int device) noexcept {
 
 // A hook's error is printed, as CuPy prints one from a finaliser.
 [[gnu::cold]] void tell_hooks(const char* event, const Memory& memory, Address start) noexcept {
+  nb::error_scope pending;
   try {
     if (has_memory_hooks())
       ask("tell_of_free", "siKKK", event, memory.device, static_cast<unsigned long long>(memory.size),
@@ -82,8 +83,7 @@ void free_block(PyObject* self) noexcept {
   auto& memory = *reinterpret_cast<Memory*>(self);
   auto start = static_cast<Address>(std::exchange(memory.ptr, 0));
   if (!start) return;
-  nb::error_scope pending;  // CuPy would clear it on a thread's first call
-  bool is_heard = hook->may_have_memory_hooks(0);
+  bool is_heard = hook->may_have_memory_hooks;
   if (is_heard) tell_hooks("free_preprocess", memory, start);
   release(start, memory.device);
   if (is_heard) tell_hooks("free_postprocess", memory, start);
@@ -179,12 +179,10 @@ void become(nb::handle object, nb::type_object subclass) {
 
 void bind_cupy_hook(nb::module_& module) {
   module.def("cupy_hook", [](nb::object pool, nb::object adapter, Owner owner, nb::handle base_memory,
-                             nb::object pointer_type, nb::capsule stream, nb::capsule device,
-                             nb::capsule hooks) {
+                             nb::object pointer_type, nb::capsule stream, nb::capsule device) {
     auto made = std::make_unique<Hook>();
     unpack(made->current_stream, stream, "intptr_t (int)");
     unpack(made->current_device, device, "int (int __pyx_skip_dispatch)");
-    unpack(made->may_have_memory_hooks, hooks, "int (int __pyx_skip_dispatch)");
     made->owner = owner;
     made->memory_type = make_memory_type(base_memory);
     made->pointer_type = pointer_type;
@@ -195,6 +193,7 @@ void bind_cupy_hook(nb::module_& module) {
     return nb::make_tuple(nb::steal(PyCFunction_New(&method, pool.ptr())), hook->memory_type);
   });
   module.def("cupy_allocate", [](size_t size) { return allocate(size); });
+  module.def("cupy_expect_memory_hooks", [] { hook->may_have_memory_hooks = true; });
   module.def("cupy_has_freed", [](int device) {
     uint64_t bit = uint64_t{1} << device;
     return (std::exchange(hook->has_freed, hook->has_freed & ~bit) & bit) != 0;

@@ -231,10 +231,10 @@ def cupy_hook(
     pointer_type: type,
     current_stream: object,
     current_device: object,
-    may_have_memory_hooks: object,
     /,
 ) -> tuple[Callable[[int], Any], Any]: ...  # the allocator, and the class of its memory
 def cupy_allocate(size: int, /) -> Any: ...  # calls no memory hook
+def cupy_expect_memory_hooks() -> None: ...
 def cupy_has_freed(device: int, /) -> bool: ...  # since it was last asked
 def fence_ahead(pool: Pool, /) -> None: ...
 def stream_key(handle: int, /) -> int: ...

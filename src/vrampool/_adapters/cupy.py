@@ -54,13 +54,13 @@ def hook() -> tuple[str, str]:
         memory.MemoryPointer,
         current_streams.__pyx_capi__["get_stream_ptr"],
         cuda.device.__pyx_capi__["get_device_id"],
-        cuda.memory_hook.__pyx_capi__["_has_memory_hooks"],
     )
     SharedPool.malloc = allocator
     memory_class.identity, memory_class.pool = "Memory", staticmethod(lambda: pool)
     stream_class = cuda.stream._BaseStream
     stream_class.begin_capture = _announcing(stream_class.begin_capture)
     _follow_lives(cuda.Stream)
+    _listen_for_hooks(cuda.memory_hook)
 
     # The objects stay the same, since programs keep them from before install().
     _core.become(pool, SharedPool)
@@ -107,6 +107,20 @@ def _redirecting(set_allocator: Callable[[Any], None], own: object, ours: object
         set_allocator(ours if allocator == own else allocator)
 
     return redirected
+
+
+def _listen_for_hooks(memory_hook: Any) -> None:
+    """Asking CuPy at every allocation would slow the many programs that never have one."""
+    enter = memory_hook.MemoryHook.__enter__
+
+    @functools.wraps(enter)
+    def entered(self: Any) -> Any:
+        _core.cupy_expect_memory_hooks()
+        return enter(self)
+
+    memory_hook.MemoryHook.__enter__ = entered
+    if memory_hook.get_memory_hooks():
+        _core.cupy_expect_memory_hooks()
 
 
 def _follow_lives(stream_class: Any) -> None:

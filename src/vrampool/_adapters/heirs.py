@@ -32,7 +32,7 @@ def before_destroying(device: int, handle: int) -> None:
 def after_creating(device: int, handle: int) -> None:
     with contextlib.suppress(Error, ValueError):  # the second if other threads pushed it out meanwhile
         for stream in _destroyed.copy():
-            if (stream.device, stream.handle) == (device, handle) and stream.end.has_finished():
+            if stream.handle == handle and stream.device == device and stream.end.has_finished():
                 _destroyed.remove(stream)
                 if _core.pass_blocks_on(device, stream.key, handle):
                     return

@@ -13,6 +13,7 @@ from vrampool._arrays.foreign_arrays import BYTE, is_tensor, layout_of, require_
 from vrampool._arrays.libraries import Library
 from vrampool._base.errors import BadType, Error
 from vrampool._base.layout import Layout, to_dtype
+from vrampool._base.streams import LEGACY
 from vrampool._persistent.copy_streams import home_stream, idle_stream
 from vrampool._pool.buffer import Buffer
 from vrampool._transfer import in_flight
@@ -35,6 +36,7 @@ class Mirrored:
         _core.Mark(device, home_stream(device)).wait_on_host()  # in a shortage, the pool makes that one wait
         self._layout = Layout.packed(block.ptr, shape, dtype)
         self._on_device = DeviceArray(block, self._layout, device)
+        self._lasting_users: set[int | None] = set()  # any other handle may come to mean another stream
         self._arrays: dict[Library, Any] = {}
         self._on_host: numpy.typing.NDArray[Any] | None = None
         self.is_unrecorded = False  # work may be queued that `order` does not know of
@@ -66,10 +68,8 @@ class Mirrored:
         """`follower` is a second stream that the access may use."""
         if self.is_unrecorded:
             self._record_late()
-        if self._layout.nbytes:
-            _core.record_stream(self._layout.ptr, stream)
-            if follower is not None:
-                _core.record_stream(self._layout.ptr, follower)
+        if stream not in self._lasting_users or follower is not None:
+            self._record_users({stream} if follower is None else {stream, follower})
         if reads and not self._device_is_current:
             with idle_stream(self.device) if stream is None else contextlib.nullcontext(stream) as copier:
                 self._upload(copier)
@@ -101,6 +101,11 @@ class Mirrored:
         array = array.view()
         array.flags.writeable = writes
         return array
+
+    def _record_users(self, streams: set[int | None]) -> None:
+        for stream in streams if self._layout.nbytes else ():
+            _core.record_stream(self._layout.ptr, stream)
+        self._lasting_users |= streams & {None, 0, LEGACY}
 
     def _record_late(self) -> None:
         self.order.end(None, True)

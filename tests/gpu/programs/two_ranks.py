@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ALLOCATOR, RANK, FOLDER = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
@@ -208,6 +209,7 @@ def main():
     distributed.init_process_group("nccl", init_method=f"file://{FOLDER}/store", rank=RANK, world_size=2)
     for way in (ddp, fsdp2, pipeline, captured_all_reduce):
         faulthandler.dump_traceback_later(PATIENCE, exit=True)
+        print(time.strftime("%X"), way.__name__, flush=True)
         figures = measure(way)
         with open(FOLDER / f"{RANK}.jsonl", "a") as results:
             print(json.dumps(figures), file=results)
