@@ -2,18 +2,19 @@
 
 namespace vrampool::core {
 
-Cut PageSizes::cut(Zone zone, size_t block, size_t reserved) const {
+Cut PageSizes::cut(Zone zone, size_t block, size_t reserved, size_t ceiling) const {
   size_t page = std::max(block / rules_.pages_per_block, (reserved + block) / rules_.pages_per_pool);
   if (streak_ >= kLoading) page = std::max(page, (reserved + block) / rules_.pages_in_a_hurry);
   if (trims_ == kHabit) page = std::max(page, last_peak_ / rules_.pages_in_a_hurry);
+  page = std::min(page, ceiling / rules_.pages_per_ceiling);
   page = std::clamp(round_down(page + kPageSize / 2, kPageSize), kPageSize, rules_.largest_page[zone]);
   return {page, trims_ < kHabit && block % kPageSize != 0};
 }
 
-size_t PageSizes::step(Zone zone, size_t reserved) const {
+size_t PageSizes::step(Cut cut, size_t reserved) const {
   if (trims_ < kHabit || reserved >= last_peak_) return kPageSize;
   size_t regrown = reserved - std::min(reserved, last_trough_);
-  return std::clamp(round_down(regrown / 2, kPageSize), kPageSize, cut(zone, 0, reserved).largest);
+  return std::clamp(round_down(regrown / 2, kPageSize), kPageSize, cut.largest);
 }
 
 void PageSizes::note_trim(size_t before, size_t after) {

@@ -17,6 +17,8 @@ struct PageRules {
   size_t pages_per_block = 48, pages_per_pool = 384;
   // A program that is only loading, or that trims again and again, has this many in place of the pool's.
   size_t pages_in_a_hurry = 64;
+  // Under a limit, or on a small card, a partly free page costs more than time.
+  size_t pages_per_ceiling = 256;
   size_t least_trim = 128 * kMiB;  // to count as giving memory back
 };
 
@@ -32,9 +34,10 @@ class PageSizes {
 
   // The coarsest zone whose pages such a block may pin.
   Zone zone_for(size_t block) const { return (block >= least_block_[1]) + (block >= least_block_[2]); }
-  Cut cut(Zone zone, size_t block, size_t reserved) const;
+  // `ceiling`: the most that the pool could ever hold.
+  Cut cut(Zone zone, size_t block, size_t reserved, size_t ceiling) const;
   // What growth is rounded up to. It is more than a smallest page only for memory that is coming back.
-  size_t step(Zone zone, size_t reserved) const;
+  size_t step(Cut cut, size_t reserved) const;
 
   // A block that may have large pages was placed, with or without growth.
   void note_placement(bool grew) {

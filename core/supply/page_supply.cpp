@@ -116,13 +116,13 @@ bool PageSupply::remake(const Need& need, size_t bytes) {
   };
   if (std::ranges::none_of(space_.holes(need.lane, reach), has_page)) return false;
 
+  size_t page = std::min(cut_for(need, need.zone).largest, round_up(need.size, kPageSize));
   bool has_nearly_all = need.lane.bytes / 8 > space_.clean.bytes;
   Epoch now = need.means.settle();
   size_t freed = give_back(bytes, need.zone + 1, reach.most);
   // A stream that is alone has no use for clean memory: it would only cut its holes in two.
   if (has_nearly_all && need.lane.bytes == 0) space_.move(space_.clean, need.lane, now, now);
-  size_t page = need.sizes.cut(need.zone, need.size, reserved() + freed).largest;
-  return freed > 0 && grow(freed, freed, need.zone, {std::min(page, round_up(need.size, kPageSize))});
+  return freed > 0 && grow(freed, freed, need.zone, {page});
 }
 
 std::optional<Pages::Growth> PageSupply::plan(const Need& need, const Holes& holes) {
@@ -134,19 +134,22 @@ std::optional<Pages::Growth> PageSupply::plan(const Need& need, const Holes& hol
   return best ? best : pages_.plan(need.size, 0, need.lane, holes);
 }
 
+Cut PageSupply::cut_for(const Need& need, Zone zone) const {
+  return need.sizes.cut(zone, need.size, reserved(), std::min(reserved() + need.room, pages_.capacity()));
+}
+
 // The smallest pages go where every block may use them.
 Zone PageSupply::growth_zone(const Need& need) const {
-  return need.sizes.cut(need.zone, need.size, reserved()).largest > kPageSize ? need.zone : 0;
+  return cut_for(need, need.zone).largest > kPageSize ? need.zone : 0;
 }
 
 Range* PageSupply::grow_in_place(const Need& need, Pages::Growth growth) {
   Range* first = growth.gap;
   while (space_.is_usable(first->before, need.lane)) first = first->before;
   Address start = need.for_small_blocks ? growth.gap->start : first->start;
-  Zone zone = growth.gap->zone;
-  size_t rounded = round_up(growth.size, need.sizes.step(zone, reserved()));
+  Cut cut = cut_for(need, growth.gap->zone);
+  size_t rounded = round_up(growth.size, need.sizes.step(cut, reserved()));
   if (rounded <= std::min(need.room, growth.gap->size)) growth.size = rounded;
-  Cut cut = need.sizes.cut(zone, need.size, reserved());
   if (!has_room_for(growth.size, need.room) || !fits([&] { pages_.grow({&growth, 1}, cut); })) return nullptr;
   return space_.carve(first, start, need.size);
 }
@@ -154,9 +157,7 @@ Range* PageSupply::grow_in_place(const Need& need, Pages::Growth growth) {
 Range* PageSupply::stitch(const Need& need, Reach reach, size_t shortfall) {
   Zone zone = std::min(growth_zone(need), std::max<Zone>(1, need.sizes.zone_for(shortfall)));
   if (is_for_scraps(need, shortfall, reserved())) zone = 0;
-  if (shortfall > 0 &&
-      !grow(shortfall, need.room, zone, {need.sizes.cut(zone, need.size, reserved()).largest}))
-    return nullptr;
+  if (shortfall > 0 && !grow(shortfall, need.room, zone, {cut_for(need, zone).largest})) return nullptr;
   try {
     return space_.search(need.lane, reach, [&](const Holes& holes) {
       Range* range = space_.carve_best(holes, need.size);

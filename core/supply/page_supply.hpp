@@ -30,6 +30,7 @@ class PageSupply final : public Supply {
   bool has_coarser_memory(const Need& need);
   bool may_grow_beside(const Need& need, size_t bytes);
   bool remake(const Need& need, size_t bytes);
+  Cut cut_for(const Need& need, Zone zone) const;
   Zone growth_zone(const Need& need) const;
   std::optional<Pages::Growth> plan(const Need& need, const Holes& holes);
   Range* grow_in_place(const Need& need, Pages::Growth growth);

@@ -8,9 +8,9 @@ namespace vrampool::core {
 Pages::Pages(CountedDriver& driver, FreeSpace& space, int device)
     : chores(driver), driver_(driver), space_(space), readers_{device} {
   size_t size = driver.uncounted().plan_pages(device, kPageSize).addresses;
-  size_t capacity = std::min(size, round_up(driver.uncounted().total_memory(device), kPageSize));
-  size_t coarsest = round_down((size - capacity) / 3, kPageSize);
-  std::array<size_t, kZones> sizes{capacity, size - capacity - coarsest, coarsest};
+  capacity_ = std::min(size, round_up(driver.uncounted().total_memory(device), kPageSize));
+  size_t coarsest = round_down((size - capacity_) / 3, kPageSize);
+  std::array<size_t, kZones> sizes{capacity_, size - capacity_ - coarsest, coarsest};
   space.store.prepare(kZones);
   home_ = {driver.uncounted().reserve_addresses(size, kPageSize), size};
   Address start = home_.start;

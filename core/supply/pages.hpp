@@ -23,6 +23,7 @@ class Pages {
   Chores chores;
 
   size_t bytes() const { return bytes_; }
+  size_t capacity() const { return capacity_; }  // of the card
   bool is_home(Address address) const { return address - home_.start < home_.size; }
   Span page_at(Address address) const;
   // The pages that these mapped bytes cover wholly, and those that they touch.
@@ -68,7 +69,7 @@ class Pages {
   std::vector<int> readers_;  // the pool's own device first
   Span home_{};
   Table pages_;
-  size_t bytes_ = 0;
+  size_t capacity_ = 0, bytes_ = 0;
   Lane unmapped_;
   uint64_t last_serial_ = 0;
   PageListener listener_ = nullptr;

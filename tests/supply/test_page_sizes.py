@@ -65,10 +65,18 @@ def test_scattered_survivors_leave_most_of_a_limit_usable(pool, size, share, ear
     assert share_usable(size, earlier) >= share
 
 
-def test_pages_that_work_may_touch_are_neither_remade_nor_waited_for(pool):
+def test_under_a_small_limit_every_other_block_frees_half_of_it(pool):
     pool.limit = GIB
+    pool.allocate(GIB, stream=0).free()
+    survivors = [pool.allocate(12 * MIB, stream=0) for _ in range(84)][::2]
+    with pool.allocate(GIB - sum(block.nbytes for block in survivors), stream=0):
+        assert pool.in_use == GIB
+
+
+def test_pages_that_work_may_touch_are_neither_remade_nor_waited_for(pool):
     busy = Stream(held=True)
     with pool.allocate(GIB, busy) as large:
+        pool.limit = GIB
         simulator.fill(large.ptr + GIB - MIB, MIB, 1, busy.ptr)
     before = simulator.report()
     with calls_for(pool) as calls:

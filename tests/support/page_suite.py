@@ -34,8 +34,8 @@ def is_intact(block):
 
 @pytest.mark.parametrize("size", [KIB, MIB, 2 * MIB, 4 * MIB])
 def test_a_full_pool_remakes_a_large_page_for_a_survivor(pool, size):
-    pool.limit = 5 * GIB
     pool.allocate(5 * GIB, stream=0).free()
+    pool.limit = 5 * GIB
     survivor = marked(pool.allocate(size, stream=0))
     assert pool.reserved == 5 * GIB
     assert pool.free_unused().reserved == PAGE
@@ -43,8 +43,8 @@ def test_a_full_pool_remakes_a_large_page_for_a_survivor(pool, size):
 
 
 def test_blocks_stitched_from_parts_of_pages_keep_their_bytes(pool):
-    pool.limit = 2 * GIB
     pool.allocate(2 * GIB, stream=0).free()
+    pool.limit = 2 * GIB
     draws, live = random.Random(3), []
     with calls_for(pool) as calls:
         for _ in range(150):

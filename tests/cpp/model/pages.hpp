@@ -20,6 +20,7 @@ constexpr PageRules kSmallRules{.least_block = {0, 8 * kMiB, 20 * kMiB},
                                 .pages_per_block = 1,
                                 .pages_per_pool = 16,
                                 .pages_in_a_hurry = 4,
+                                .pages_per_ceiling = 4,
                                 .least_trim = 8 * kMiB};
 
 class NamedPages {

@@ -17,8 +17,8 @@ def test_remaking_pages_disturbs_neither_running_work_nor_a_capture(torch):
     pool, busy, graph = vrampool.pool(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stall(torch, busy, 0.001)  # loading a kernel waits for the device
     assert are_intact(filled(2, MIB))
-    pool.limit = pool.reserved + GIB
     filled(1, GIB)
+    pool.limit = pool.reserved
     torch.cuda.synchronize()
     assert pool.stats().pending == 0
 
