@@ -148,7 +148,7 @@ void Aliases::extend(Entry alias, std::span<const Span> runs) {
   Address at = alias->addresses.start + alias->filled;
   for (Span run : runs) alias->seams.push_back(seams_.emplace(run.end(), Seam{alias, at += run.size}));
 
-  pages_mapped_ += pages_.map(alias->addresses.start + alias->filled, runs);
+  budget_.note_mapped(pages_.map(alias->addresses.start + alias->filled, runs));
   ++stitches_;
   for (Span run : runs) {
     alias->pieces.push_back({run, alias->addresses.start + alias->filled, stitches_});

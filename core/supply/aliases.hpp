@@ -6,13 +6,14 @@
 #include <map>
 
 #include "supply/pages.hpp"
+#include "supply/stitch_budget.hpp"
 
 namespace vrampool::core {
 
 class Aliases {
  public:
-  Aliases(CountedDriver& driver, FreeSpace& space, Pages& pages)
-      : driver_(driver), space_(space), pages_(pages) {}
+  Aliases(CountedDriver& driver, FreeSpace& space, Pages& pages, StitchBudget& budget)
+      : driver_(driver), space_(space), pages_(pages), budget_(budget) {}
 
   // A block on a stretch of a cached alias whose bytes all lie in these holes, or null.
   Range* reuse(const Holes& holes, size_t size);
@@ -20,7 +21,6 @@ class Aliases {
   Range* stitch(const Holes& holes, size_t size);
   // Gives a stitched block's parts to a lane.
   void take_apart(Range* block, Lane& lane, Epoch now);
-  uint64_t pages_mapped() const { return pages_mapped_; }  // so far
 
   bool wants_tidying() const { return was_refused_ || cached_bytes_ > kCachedPerByte * pages_.bytes(); }
   // Whether the aliases that no graph holds map more than so many times the pool.
@@ -94,12 +94,13 @@ class Aliases {
   CountedDriver& driver_;
   FreeSpace& space_;
   Pages& pages_;
+  StitchBudget& budget_;
   // An alias is held if a graph may know its addresses, or else busy if it has blocks. Longest idle first.
   std::list<Alias> idle_, busy_, held_;
   std::map<Address, Entry> by_address_;
   Seams seams_;
   size_t cached_bytes_ = 0, held_bytes_ = 0;
-  uint64_t stitches_ = 0, pages_mapped_ = 0;
+  uint64_t stitches_ = 0;
   bool was_refused_ = false;
 };
 

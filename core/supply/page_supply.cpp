@@ -63,7 +63,7 @@ Range* PageSupply::obtain(const Need& need, Reach reach) {
   }
   Holes holes = space_.holes(need.lane, reach);
   size_t shortfall = shortfall_of(need, holes);
-  budget_.update(aliases_.pages_mapped(), need.bytes_requested, reserved());
+  budget_.update(need.bytes_requested, reserved());
   if (auto plain = plan(need, holes)) {
     size_t excess = plain->size - std::min(plain->size, shortfall);
     bool is_lean = (need.is_peak && reserved() + plain->size <= lean_size(need)) ||

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "supply/aliases.hpp"
-#include "supply/stitch_budget.hpp"
 #include "supply/supply.hpp"
 
 namespace vrampool::core {
@@ -10,7 +9,7 @@ namespace vrampool::core {
 class PageSupply final : public Supply {
  public:
   PageSupply(CountedDriver& driver, FreeSpace& space, int device)
-      : driver_(driver), space_(space), pages_(driver, space, device), aliases_(driver, space, pages_) {}
+      : driver_(driver), space_(space), pages_(driver, space, device) {}
 
   size_t reserved() const override { return pages_.bytes(); }
   Range* reuse(const Need& need) override;
@@ -42,8 +41,8 @@ class PageSupply final : public Supply {
   CountedDriver& driver_;
   FreeSpace& space_;
   Pages pages_;
-  Aliases aliases_;
   StitchBudget budget_;
+  Aliases aliases_{driver_, space_, pages_, budget_};
   size_t grown_beside_ = 0;  // free pages that were too large, since the last trim
 };
 

@@ -13,12 +13,11 @@ namespace vrampool::core {
 
 class StitchBudget {
  public:
-  // The first two are totals so far.
-  void update(uint64_t pages_mapped, uint64_t bytes_requested, size_t reserved) {
-    uint64_t requested = bytes_requested - std::exchange(bytes_requested_, bytes_requested);
-    debt_ += (pages_mapped - std::exchange(pages_mapped_, pages_mapped)) * kPageSize;
+  void note_mapped(size_t pages) { debt_ += pages * kPageSize; }
+  void update(uint64_t bytes_requested_so_far, size_t reserved) {
+    uint64_t requested = bytes_requested_so_far - std::exchange(bytes_requested_, bytes_requested_so_far);
     pay(requested / (is_overdrawn_ ? kRequestedPerByteOverdrawn : kRequestedPerByte));
-    credit_ = kCreditPerByte * reserved;
+    credit_ = std::max(kLeastCredit, kCreditPerByte * reserved);
     is_overdrawn_ |= debt_ > credit_;
   }
   bool prefers_growing(size_t bytes) const { return debt_ > credit_ + kPaidPerByteGrown * bytes; }
@@ -29,6 +28,7 @@ class StitchBudget {
  private:
   // Loops over several streams run up twice their pool before their aliases serve again.
   static constexpr uint64_t kCreditPerByte = 3;
+  static constexpr uint64_t kLeastCredit = 1024 * kPageSize;  // some 30 ms
   // The first lets stitching take about as long as writing each block once.
   static constexpr uint64_t kRequestedPerByte = 32, kRequestedPerByteOverdrawn = 256;
   static constexpr uint64_t kPaidPerByteGrown = 2;
@@ -39,7 +39,7 @@ class StitchBudget {
   }
 
   uint64_t debt_ = 0, credit_ = 0;  // in bytes, with a page of any size counted as a smallest one
-  uint64_t pages_mapped_ = 0, bytes_requested_ = 0;
+  uint64_t bytes_requested_ = 0;
   bool is_overdrawn_ = false;
 };
 

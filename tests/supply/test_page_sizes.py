@@ -51,6 +51,7 @@ def test_a_program_that_keeps_giving_back_gets_large_pages_until_it_stops(pool, 
 @pytest.mark.parametrize("limited", [False, True])
 @pytest.mark.parametrize("large", [GIB, 8 * GIB])
 def test_survivors_between_large_blocks_pin_only_their_own_pages(pool, large, limited):
+    pool.allocate(large, stream=0).free()
     pool.limit = large + 16 * MIB if limited else None
     survivors = []
     for number, size in enumerate([1, 2 * MIB, KIB, MIB + 1, 6 * MIB]):
