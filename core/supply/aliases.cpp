@@ -12,7 +12,7 @@ namespace vrampool::core {
 // that a loop finds its own among any number.
 template <class Visit>
 void Aliases::for_each_stretch(const Holes& holes, size_t size, Visit visit) {
-  constexpr size_t kRecent = 2, kSeamsPerHole = 16;
+  constexpr size_t kRecent = 2, kSeamsPerHole = 6;
   auto look_from = [&](Entry alias, size_t first) {
     const std::vector<Piece>& pieces = alias->pieces;
     if (first > 0 && pieces[first - 1].end() == pieces[first].start) {
@@ -33,7 +33,8 @@ void Aliases::for_each_stretch(const Holes& holes, size_t size, Visit visit) {
     for (auto entry = seams_.upper_bound(hole.start); entry != seams_.end() && entry->first <= hole.end();
          ++entry) {
       if (left-- == 0) return;
-      auto [alias, at] = entry->second;
+      auto [alias, at, next_home] = entry->second;
+      if (next_home && !holes.around(next_home)) continue;
       auto piece = std::ranges::lower_bound(alias->pieces, at, {}, &Piece::end);
       if (piece != alias->pieces.end()) look_from(alias, static_cast<size_t>(piece - alias->pieces.begin()));
     }
@@ -107,10 +108,12 @@ Range* Aliases::stitch(const Holes& holes, size_t size) {
 Range* Aliases::stitch(const Holes& holes, size_t size, const std::optional<Stretch>& tail) {
   std::vector<Span> parts = tail ? parts_of(*tail) : std::vector<Span>();
   Scraps scraps(pages_, holes, parts);
-  if (tail && tail->size + scraps.capacity() < size) return stitch(holes, size, std::nullopt);
+  size_t missing = size - (tail ? tail->size : 0);
+  if (tail && scraps.capacity() < missing) return stitch(holes, size, std::nullopt);
+  if (budget_.is_overdrawn()) scraps.prefer_whole_pages(missing);
   std::vector<Span> runs;
   size_t mapped = 0;
-  for (Span part : scraps.pick(pages_, size - (tail ? tail->size : 0))) {
+  for (Span part : scraps.pick(pages_, missing)) {
     parts.push_back(part);
     mapped += runs.emplace_back(pages_.touched_by(part)).size;
   }
@@ -146,7 +149,10 @@ void Aliases::extend(Entry alias, std::span<const Span> runs) {
   alias->pieces.reserve(alias->pieces.size() + runs.size());
   alias->seams.reserve(alias->seams.size() + runs.size());
   Address at = alias->addresses.start + alias->filled;
-  for (Span run : runs) alias->seams.push_back(seams_.emplace(run.end(), Seam{alias, at += run.size}));
+  for (auto run = runs.begin(); run != runs.end(); ++run) {
+    Seam seam{alias, at += run->size, run + 1 == runs.end() ? 0 : run[1].start};
+    alias->seams.push_back(seams_.emplace(run->end(), seam));
+  }
 
   budget_.note_mapped(pages_.map(alias->addresses.start + alias->filled, runs));
   ++stitches_;

@@ -58,6 +58,7 @@ class Aliases {
   struct Seam {
     Entry alias;
     Address at;
+    Address next_home;  // where the next piece starts, or 0. Most seams need no more than a look at that
   };
   // By the same place at home. Every free stretch that is more than a hole has a seam in a hole.
   using Seams = std::multimap<Address, Seam>;

@@ -31,7 +31,7 @@ void Scraps::add(const Pages& pages, Span free, Zone zone) {
   whole_bytes_ += whole.size;
 }
 
-// Both partial pages are always used, since nothing else may fit them. Then come the largest runs of the
+// The partial pages are used first, since nothing else may fit them. Then come the largest runs of the
 // largest pages, with the largest last: it is the likeliest to be free when the alias is extended.
 std::vector<Span> Scraps::pick(const Pages& pages, size_t size) {
   std::ranges::stable_sort(whole_, std::greater(),

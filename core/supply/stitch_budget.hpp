@@ -20,6 +20,7 @@ class StitchBudget {
     credit_ = std::max(kLeastCredit, kCreditPerByte * reserved);
     is_overdrawn_ |= debt_ > credit_;
   }
+  bool is_overdrawn() const { return is_overdrawn_; }
   bool prefers_growing(size_t bytes) const { return debt_ > credit_ + kPaidPerByteGrown * bytes; }
   void note_growth(size_t bytes) { pay(kPaidPerByteGrown * bytes); }
   // Whoever trims wants a lean pool, and a smaller one could not pay an old debt.
