@@ -30,6 +30,10 @@ class Hooks final : public TorchHooks {
     return allocate_from(process.pool(Kind::device, device), size, ref_of(stream));
   }
 
+  void* allocate_at_once(size_t size, int device, TorchStream stream) override {
+    return allocate_from(process.pool(Kind::device, device), size, ref_of(stream), true);
+  }
+
   void* allocate_pinned(size_t size, TorchStream stream) override {
     return allocate_from(process.pool(Kind::pinned, 0), size, ref_of(stream));
   }
@@ -112,6 +116,7 @@ class Hooks final : public TorchHooks {
     });
   }
 
+  bool is_limited(int device) override { return process.pool(Kind::device, device).limit() != kNoLimit; }
   size_t capacity(int device) override { return process.driver().total_memory(device); }
   size_t headroom(int device) override { return process.pool(Kind::device, device).headroom(owner_); }
 
@@ -154,10 +159,11 @@ class Hooks final : public TorchHooks {
             ledger.shrinks};
   }
 
-  [[gnu::always_inline]] void* allocate_from(Pool& pool, size_t size, StreamRef stream) {
+  [[gnu::always_inline]] void* allocate_from(Pool& pool, size_t size, StreamRef stream,
+                                             bool has_fallback = false) {
     try {
-      return reinterpret_cast<void*>(
-          pool.allocate({size, stream, owner_, nullptr, true, pool.setting().kind == Kind::pinned}));
+      return reinterpret_cast<void*>(pool.allocate(
+          {size, stream, owner_, nullptr, true, pool.setting().kind == Kind::pinned, has_fallback}));
     } catch (const Error& error) {
       if (error.status != VRAMPOOL_OUT_OF_MEMORY) throw;
       shortage_ = error.what();

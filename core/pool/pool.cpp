@@ -36,7 +36,7 @@ Address Pool::allocate_unusual(Request request) {
     if (request.size > kLargestRequest) report_shortage(request.size, request.owner);
     event.start = serve(lock, request, lane);
   } catch (const Error&) {
-    observers_.tell(&Observer::failed, event);
+    if (!request.has_fallback) observers_.tell(&Observer::failed, event);
     throw;
   }
   if (awaits_own_stream) add_user(find_live(event.start, Match::start), request.stream, seen);

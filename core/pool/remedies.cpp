@@ -20,6 +20,7 @@ Range* Pool::find_room(Lock& lock, const Request& request, Lane& lane) {
   if (!budget_.could_ever_serve(request, size)) report_shortage(request.size, request.owner);
   Lane& source = arena_.source_for(lane);
   if (Range* block = try_remedies(lock, request, source)) return block;
+  if (request.has_fallback) report_shortage(request.size, request.owner);
   // What came back may be in pieces, or another thread may take it. The last round asks every provider.
   for (size_t wanted : {size, SIZE_MAX}) {
     size_t freed = (Unlocked(lock), setting_.reclaim(setting_.device, wanted, Cost::garbage));
@@ -43,6 +44,7 @@ Range* Pool::try_remedies(Lock& lock, const Request& request, Lane& source) {
     outgrow_slabs(size, source);
   }
   if (Range* block = take_from_supply(request, source, true)) return block;
+  if (request.has_fallback) return nullptr;
 
   // Caches beside the pool come before a wait for a stream that may never finish. No limit counts them.
   if (setting_.is_device_memory() && size <= budget_.room() && reclaimer_.pending() > 0) {
@@ -89,6 +91,7 @@ Range* Pool::keep_to_own_limit(Lock& lock, const Request& request, Lane& source)
   Means no_room{[] { return size_t{0}; }, [&] { return reclaimer_.settle_own_too(source); }};
   Range* block = arena_.take_from_supply(range_size(request), source, budget_.ledger.in_use, no_room);
   recount();
+  if (!block && request.has_fallback) report_shortage(request.size, request.owner);
   return block ? block : wait_rather_than_fail(lock, request, source);
 }
 

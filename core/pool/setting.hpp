@@ -47,6 +47,8 @@ struct Request {
   // For host memory. The caller records every stream that still uses the block at its free, as PyTorch does,
   // or frees it only once they are done, as CuPy does. The stream then matters only if it is capturing.
   bool knows_its_uses = false;
+  // The caller would rather look elsewhere than wait or ask providers. Observers hear of no failure.
+  bool has_fallback = false;
 };
 
 struct Block {

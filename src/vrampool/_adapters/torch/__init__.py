@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 
 import torch
 
@@ -22,10 +21,8 @@ def check() -> None:
         raise Error(f"PyTorch {torch.__version__} is built without CUDA")
     if (backend := torch.cuda.get_allocator_backend()) != "native":
         raise Error(f"the program gave PyTorch another allocator already: {backend}")
-    # NCCL would keep each tensor's pages registered after the pool has given them back.
-    for name in ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"):
-        if os.environ.get(name, "").lower() in ("1", "t", "true", "y", "yes"):
-            raise Error(f"{name} is on, and works only with PyTorch's own segments")
+    if conflict := settings.conflict_with_nccl():
+        raise Error(conflict)
     _load()
 
 

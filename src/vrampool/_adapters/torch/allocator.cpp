@@ -109,6 +109,11 @@ class PoolAllocator final : public ForwardingAllocator {
     *largest = hooks_.headroom(device);
   }
 
+  double getMemoryFraction(Device device) override {
+    native_.getMemoryFraction(device);  // which refuses a bad device
+    return books_.fraction(device);
+  }
+
   void setMemoryFraction(double fraction, Device device) override {
     native_.setMemoryFraction(fraction, device);
     books_.set_fraction(device, fraction);
@@ -284,12 +289,14 @@ class PoolAllocator final : public ForwardingAllocator {
     auto handle = static_cast<cudaStream_t>(stream.handle);
     if (books_.has_dead_cache()) [[unlikely]]
       drain_rather_than_grow(size, device);
-    if (routes_.any() && routes_.takes(device, handle)) [[unlikely]]
-      return take_private(size, device, handle);
+    if (routes_.any()) [[unlikely]]
+      if (auto pool = routes_.pool_for(device, handle)) return take_private(size, device, *pool, handle);
     books_.apply_cap(device);
-    void* block = hooks_.allocate(size, device, stream);
-    if (!block && !(block = take_under_cap(size, device, stream))) [[unlikely]]
-      return borrow_or_fail(size, device, handle);
+    void* block = nullptr;
+    if (private_pools_.has_lenders() && !(block = hooks_.allocate_at_once(size, device, stream))) [[unlikely]]
+      if (void* borrowed = private_pools_.borrow(size, device, handle)) return borrowed;
+    if (!block && !(block = hooks_.allocate(size, device, stream))) [[unlikely]]
+      block = take_under_wider_cap(size, device, stream);
     if (history_.is_on()) [[unlikely]]
       history_.allocated(block, size, device, handle, getUserMetadata());
     if (c10::memoryProfilingEnabled()) [[unlikely]]
@@ -318,22 +325,17 @@ class PoolAllocator final : public ForwardingAllocator {
     if (usage.bytes.now + size > usage.reach.now && hooks_.is_idle(device)) drain();
   }
 
-  [[gnu::noinline]] void* take_private(size_t size, Device device, cudaStream_t stream) {
-    void* block = private_pools_.take(size, device, stream);
-    if (!block && widen_cap(device)) block = private_pools_.take(size, device, stream);
-    if (!block) report_shortage(size, device, stream, hooks_.shortage());
+  [[gnu::noinline]] void* take_private(size_t size, Device device, PoolId pool, cudaStream_t stream) {
+    void* block = private_pools_.take(size, device, pool, stream);
+    if (!block && widen_cap(device)) block = private_pools_.take(size, device, pool, stream);
+    if (!block) report_shortage(size, device, stream);
     return block;
   }
 
-  [[gnu::noinline]] void* borrow_or_fail(size_t size, Device device, cudaStream_t stream) {
-    std::string reason = hooks_.shortage();
-    void* block = private_pools_.borrow(size, device, stream);
-    if (!block) report_shortage(size, device, stream, reason);
+  [[gnu::noinline]] void* take_under_wider_cap(size_t size, Device device, TorchStream stream) {
+    void* block = widen_cap(device) ? hooks_.allocate(size, device, stream) : nullptr;
+    if (!block) report_shortage(size, device, static_cast<cudaStream_t>(stream.handle));
     return block;
-  }
-
-  [[gnu::noinline]] void* take_under_cap(size_t size, Device device, TorchStream stream) {
-    return widen_cap(device) ? hooks_.allocate(size, device, stream) : nullptr;
   }
 
   // The native allocator's cache counts against the cap, which the pool knows only as a smaller one.
@@ -342,8 +344,8 @@ class PoolAllocator final : public ForwardingAllocator {
     return books_.apply_cap(device);
   }
 
-  [[noreturn, gnu::noinline]] void report_shortage(size_t size, Device device, cudaStream_t stream,
-                                                   std::string reason) {
+  [[noreturn, gnu::noinline]] void report_shortage(size_t size, Device device, cudaStream_t stream) {
+    std::string reason = hooks_.shortage();  // before the observers, which may allocate
     auto [free_bytes, total_bytes] = getMemoryInfo(device);
     std::optional<size_t> cap = books_.cap(device);
     TorchBooks::Totals held = books_.totals(device);

@@ -9,6 +9,7 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
 
+#include <map>
 #include <set>
 #include <thread>
 
@@ -26,6 +27,7 @@ struct NativeCall {
   static inline thread_local NativeCall* current = nullptr;
 
   bool may_grow = true;
+  bool is_supplied = false;  // then the pool enforces the cap
   bool refuses_once = false;
   void* segment = nullptr;
   size_t segment_size = 0;
@@ -40,19 +42,24 @@ struct NativeCall {
 // The native allocator runs this whenever none of its free blocks fits.
 class BeforeNativeGrowth final : public c10::FreeMemoryCallback {
  public:
-  explicit BeforeNativeGrowth(TorchHooks& hooks) : hooks_(hooks) {}
+  BeforeNativeGrowth(caching::CUDAAllocator& native, TorchHooks& hooks, TorchBooks& books)
+      : native_(native), hooks_(hooks), books_(books) {}
 
   bool Execute() override {
+    const NativeCall* call = NativeCall::current;
+    if (call && !call->may_grow) throw NativeCall::WouldGrow{};
+    c10::DeviceIndex device = c10::cuda::current_device();
     // Only a storage from before install() calls it without us, to resize. It can't ask the pool for room.
-    if (!NativeCall::current)
-      hooks_.trim_finished(c10::cuda::current_device());
-    else if (!NativeCall::current->may_grow)
-      throw NativeCall::WouldGrow{};
+    if (!call) hooks_.trim_finished(device);
+    // It checks its cap next, still under its mutex.
+    native_.setMemoryFraction(call && call->is_supplied ? 1 : books_.fraction_for_native(device), device);
     return false;
   }
 
  private:
+  caching::CUDAAllocator& native_;
   TorchHooks& hooks_;
+  TorchBooks& books_;
 };
 
 class PoolSegments final : public ForwardingAllocator {
@@ -74,27 +81,11 @@ class PoolSegments final : public ForwardingAllocator {
 
  private:
   // For a storage from before install(), which nobody can throw back to.
-  void* allocate_outside(size_t size) {
+  static void* allocate_outside(size_t size) {
     void* segment = nullptr;
-    return books_.cap_allows(device_, size) && cudaMalloc(&segment, size) == cudaSuccess ? segment : nullptr;
+    return cudaMalloc(&segment, size) == cudaSuccess ? segment : nullptr;
   }
 
-  TorchBooks& books_;
-  const Device device_;
-};
-
-// A user's own allocator. The native allocator's check of the cap would miss the pool's tensors.
-class CappedSegments final : public ForwardingAllocator {
- public:
-  CappedSegments(std::shared_ptr<CUDAAllocator> users, TorchBooks& books, Device device)
-      : ForwardingAllocator(*users), users_(std::move(users)), books_(books), device_(device) {}
-
-  void* raw_alloc(size_t size) override {
-    return books_.cap_allows(device_, size) ? users_->raw_alloc(size) : nullptr;
-  }
-
- private:
-  const std::shared_ptr<CUDAAllocator> users_;
   TorchBooks& books_;
   const Device device_;
 };
@@ -107,23 +98,24 @@ class PrivatePools {
   PrivatePools(caching::CUDAAllocator& native, TorchHooks& hooks, TorchBooks& books, TorchRoutes& routes)
       : native_(native), hooks_(hooks), books_(books), routes_(routes) {
     c10::FreeCudaMemoryCallbacksRegistry()->Register(
-        "vrampool", [&hooks] { return std::make_unique<BeforeNativeGrowth>(hooks); });
+        "vrampool", [this] { return std::make_unique<BeforeNativeGrowth>(native_, hooks_, books_); });
   }
 
   void create_or_share(Device device, PoolId pool, std::shared_ptr<caching::CUDAAllocator> users) {
-    if (users)
-      native_.createOrIncrefPool(device, pool, std::make_shared<CappedSegments>(users, books_, device));
-    else if (is_in_use({device, pool}) || !create(device, pool))
-      native_.createOrIncrefPool(device, pool, nullptr);
+    // Plain segments can't be joined, so graphs of growing sizes would hold many times what expandable ones
+    // do. Only a limit is worth that.
+    bool keeps_source = users || find({device, pool}) || (is_expandable() && !hooks_.is_limited(device));
+    bool is_supplied = !keeps_source && create_supplied(device, pool);
+    if (!is_supplied) native_.createOrIncrefPool(device, pool, std::move(users));
     std::lock_guard lock(mutex_);
-    in_use_.emplace(device, pool);
+    sources_.try_emplace({device, pool}, is_supplied ? Source::pool : Source::elsewhere);
   }
 
   void release(Device device, PoolId pool) {
     bool is_last = native_.getPoolUseCount(device, pool) == 1;
     native_.releasePool(device, pool);
     std::lock_guard lock(mutex_);
-    if (is_last) in_use_.erase({device, pool});
+    if (is_last) sources_.erase({device, pool});
   }
 
   void begin(Device device, PoolId pool, const TorchRoutes::Filter& filter) {
@@ -141,17 +133,26 @@ class PrivatePools {
       lenders_.emplace(device, pool);
     else
       lenders_.erase({device, pool});
+    has_lenders_ = !lenders_.empty();
   }
+  bool has_lenders() const { return has_lenders_.load(std::memory_order_relaxed); }
 
   // Null if the pool is out of memory.
-  void* take(size_t size, Device device, cudaStream_t stream) {
+  void* take(size_t size, Device device, PoolId pool, cudaStream_t stream) {
+    if (is_expandable() && hooks_.is_limited(device)) {
+      TORCH_WARN_ONCE(
+          "Under vrampool's limit, graph pools and MemPools take plain segments in spite of "
+          "expandable_segments: "
+          "capture the largest graph first. Any that was made before the limit was set stays outside it");
+    }
+    bool is_supplied = find({device, pool}) == Source::pool;
     try {
-      return take_with_segment(size, device, stream);
+      return take_with_segment({.is_supplied = is_supplied}, size, device, stream);
     } catch (const c10::OutOfMemoryError&) {
-      // The private pool has its memory from elsewhere, and the pool may hold what it needs.
+      // It has its memory from elsewhere, and the pool may hold what it needs.
       if (!books_.cap_allows(device, size)) throw;
       hooks_.trim();
-      return take_with_segment(size, device, stream);
+      return take_with_segment({.is_supplied = is_supplied}, size, device, stream);
     }
   }
 
@@ -186,14 +187,19 @@ class PrivatePools {
  private:
   using Name = std::pair<Device, PoolId>;
   using Names = std::set<Name>;
+  using Settings = c10::CachingAllocator::AcceleratorAllocatorConfig;
+  enum class Source { pool, elsewhere };
 
-  bool is_in_use(Name name) {
+  static bool is_expandable() { return Settings::use_expandable_segments(); }
+
+  std::optional<Source> find(Name name) {
     std::lock_guard lock(mutex_);
-    return in_use_.contains(name);
+    auto found = sources_.find(name);
+    return found == sources_.end() ? std::nullopt : std::optional(found->second);
   }
 
   // False for one from before install(), which keeps the source that it has. There is no other way to ask.
-  bool create(Device device, PoolId pool) {
+  bool create_supplied(Device device, PoolId pool) {
     try {
       native_.createOrIncrefPool(device, pool, std::make_shared<PoolSegments>(native_, books_, device));
       return true;
@@ -202,13 +208,12 @@ class PrivatePools {
     }
   }
 
-  void* take_with_segment(size_t size, Device device, cudaStream_t stream) {
-    NativeCall call;
+  void* take_with_segment(NativeCall call, size_t size, Device device, cudaStream_t stream) {
     // Another thread may free a block that fits meanwhile.
     auto give_back = [&] { books_.give_back_segment(std::exchange(call.segment, nullptr), device); };
     auto at_the_end = c10::make_scope_exit([&] { call.segment ? give_back() : void(); });
     // With max_split_size_mb, a refusal makes the native allocator release this pool's oversize blocks.
-    bool may_release = c10::CachingAllocator::AcceleratorAllocatorConfig::max_split_size() != SIZE_MAX;
+    bool may_release = Settings::max_split_size() != SIZE_MAX;
     for (;;) {
       try {
         return call.run(native_, size, stream);
@@ -235,9 +240,10 @@ class PrivatePools {
   TorchHooks& hooks_;
   TorchBooks& books_;
   TorchRoutes& routes_;
-  std::atomic<bool> has_recorded_ = false;
+  std::atomic<bool> has_recorded_ = false, has_lenders_ = false;
   std::mutex mutex_;
-  Names in_use_, lenders_;
+  std::map<Name, Source> sources_;  // of those in use
+  Names lenders_;
 };
 
 }  // namespace vrampool

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <optional>
 
 #include "conversions.hpp"
 
@@ -45,16 +46,18 @@ class TorchRoutes {
     return std::ranges::any_of(routes_, [&](const Route& r) { return r.device == device && r.pool == pool; });
   }
 
-  bool takes(c10::DeviceIndex device, cudaStream_t stream) {
+  // The newest route wins, as in the native allocator.
+  std::optional<c10::MempoolId_t> pool_for(c10::DeviceIndex device, cudaStream_t stream) {
     std::lock_guard lock(mutex_);
-    for (Route& route : routes_) {
+    for (auto next = routes_.rbegin(); next != routes_.rend(); ++next) {
+      Route& route = *next;
       if (route.device != device || !route.filter(stream)) continue;
       // Better from the capturing thread now, than from whichever thread first frees a block.
       if (route.capturing.handle && !std::exchange(route.noticed, true))
         hooks_.notice_capture(route.capturing, device);
-      return true;
+      return route.pool;
     }
-    return false;
+    return std::nullopt;
   }
 
  private:

@@ -34,6 +34,14 @@ def keep_nccl_off_graph_buffers() -> None:
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
 
+def conflict_with_nccl() -> str | None:
+    """NCCL would keep each tensor's pages registered after the pool has given them back."""
+    for name in ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"):
+        if os.environ.get(name, "").lower() in ("1", "t", "true", "y", "yes"):
+            return f"{name} is on, and works only with PyTorch's own segments"
+    return None
+
+
 def _after(name: str, check: Callable[[Any], None]) -> None:
     function = getattr(torch._C, name)
 
@@ -47,6 +55,10 @@ def _after(name: str, check: Callable[[Any], None]) -> None:
 
 def _check_environment() -> None:
     _check_keys(next((os.environ[name] for name in _VARIABLES if name in os.environ), ""))
+    if conflict := conflict_with_nccl():
+        statuses.warn(
+            f"{conflict}: unset it, or set it before vrampool starts, which then leaves PyTorch out"
+        )
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
         statuses.warn("PYTORCH_NO_CUDA_MEMORY_CACHING is on, so PyTorch bypasses vrampool and its limit")
 

@@ -39,7 +39,7 @@ def test_earlier_tensors_count_as_outside_and_under_the_cap_until_they_go(torch)
     cap_at(torch, GIB)
     take(torch, 800 * MIB)
     torch.cuda.empty_cache()
-    old = take(torch, 600 * MIB).fill_(3)
+    old, resized, private = take(torch, 600 * MIB).fill_(3), take(torch, 0), torch.cuda.MemPool()
     assert vrampool.install()["torch"].state == "pooled"
     new = take(torch, 100 * MIB)
     assert (vrampool.stats().in_use, vrampool.stats().outside) == (100 * MIB, {"torch": 600 * MIB})
@@ -47,6 +47,10 @@ def test_earlier_tensors_count_as_outside_and_under_the_cap_until_they_go(torch)
     assert_books_agree(torch)
     with pytest.raises(torch.OutOfMemoryError):
         take(torch, 600 * MIB)
+    with pytest.raises(torch.OutOfMemoryError):
+        resized.resize_(400 * MIB)
+    with torch.cuda.use_mem_pool(private), pytest.raises(torch.OutOfMemoryError):
+        take(torch, 400 * MIB)
     assert old[-1].item() == 3
     del old
     assert take(torch, 900 * MIB).nbytes + new.nbytes == vrampool.stats().peak_in_use

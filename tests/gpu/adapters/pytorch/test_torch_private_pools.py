@@ -26,6 +26,29 @@ def test_reduce_overhead_runs_on_the_pool(torch):
 
 
 @pytest.mark.new_process(PYTORCH_ALLOC_CONF="expandable_segments:True")
+def test_expandable_segments_are_kept_under_the_cap_until_there_is_a_limit(torch):
+    shared = torch.cuda.graph_pool_handle()
+    cap_at(torch, GIB)
+    graphs = [
+        captured(torch, lambda size=size: take(torch, size * MIB).fill_(1)[:8].sum(), pool=shared)
+        for size in range(32, 513, 32)
+    ]
+    assert 512 * MIB <= vrampool.stats().outside["torch"] <= torch.cuda.max_memory_reserved() < 600 * MIB
+    assert_books_agree(torch)
+    kept = take(torch, 300 * MIB)
+    with pytest.raises(torch.OutOfMemoryError):
+        captured(torch, lambda: take(torch, 300 * MIB))
+    assert torch.cuda.get_per_process_memory_fraction() == GIB / vrampool.device_memory()[1]
+
+    del graphs, kept
+    vrampool.pool().limit = "256MiB"
+    with pytest.warns(UserWarning, match="take plain segments"):
+        graph = captured(torch, lambda: take(torch, 200 * MIB).fill_(1))
+    assert vrampool.stats().in_use >= graph[1].nbytes
+    with pytest.raises(torch.OutOfMemoryError, match="limit of 256"):
+        captured(torch, lambda: take(torch, 200 * MIB))
+
+
 def test_a_segment_is_counted_once_and_outlives_its_first_tensor(torch, tmp_path):
     private, ordinary = torch.cuda.MemPool(), take(torch, 100 * MIB)
     with vrampool.record(tmp_path / "trace.csv"), torch.cuda.use_mem_pool(private):
@@ -128,7 +151,13 @@ def test_a_users_allocator_stays_outside_but_under_pytorchs_cap_and_a_pool_may_l
     lender = torch.cuda.MemPool(use_on_oom=True)
     with torch.cuda.use_mem_pool(lender):
         address = take(torch, 700 * MIB).data_ptr()
+    busy = torch.cuda.Stream()
+    stall(torch, busy, 2)
+    with torch.cuda.stream(busy):
+        take(torch, 64 * MIB)
     assert take(torch, 300 * MIB).data_ptr() == address
+    torch.cuda.current_stream().synchronize()
+    assert not busy.query()
     assert lender.use_count() == 1
     assert_books_agree(torch)
 

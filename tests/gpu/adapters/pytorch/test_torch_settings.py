@@ -11,7 +11,7 @@ import vrampool
 
 HARMLESS = (
     "backend:native,max_split_size_mb:64,max_non_split_rounding_mb:32,large_segment_size_mb:24,"
-    "garbage_collection_threshold:0.6,roundup_power2_divisions:[64:2,>:4],expandable_segments:True,"
+    "garbage_collection_threshold:0.6,roundup_power2_divisions:[64:2,>:4],expandable_segments:False,"
     "release_lock_on_cudamalloc:True,graph_capture_record_stream_reuse:True,pinned_num_register_threads:2,"
     "pinned_use_cuda_host_register:True,pinned_use_background_threads:True"
 )
@@ -59,8 +59,12 @@ def test_a_bad_setting_gets_pytorchs_own_error(settings):
 
 
 @pytest.mark.new_process(PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-def test_with_caching_off_from_the_start_it_warns(torch):
-    with pytest.warns(RuntimeWarning, match="bypasses vrampool and its limit"):
+def test_variables_that_defeat_the_pool_are_warned_of_when_cuda_starts(torch):
+    os.environ["TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"] = "1"
+    with (
+        pytest.warns(RuntimeWarning, match="bypasses vrampool and its limit"),
+        pytest.warns(RuntimeWarning, match="REGISTER_ALLOCATOR_HOOK is on"),
+    ):
         tensor = torch.ones(8, device="cuda")
     assert (tensor.sum().item(), vrampool.stats().in_use) == (8, 0)
 

@@ -1,6 +1,6 @@
 // PyTorch's statistics and its cap, which span two allocators. The pool counts a private pool's segments, and
 // the native allocator the tensors in them. The native one also has memory outside the pool: from before
-// install(), and from a user's own allocator.
+// install(), from a user's own allocator, and in expandable segments.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -76,7 +76,22 @@ class TorchBooks {
   void set_fraction(Device device, double fraction) {
     size_t cap = fraction < 1 ? static_cast<size_t>(fraction * hooks_.capacity(device)) : kNoCap;
     std::lock_guard lock(mutex_);
+    accounts_[device].fraction = fraction;
     if (std::exchange(accounts_[device].cap, cap) != cap) accounts_[device].cap_is_due = true;
+  }
+
+  double fraction(Device device) {
+    std::lock_guard lock(mutex_);
+    return accounts_[device].fraction;
+  }
+
+  // What the cap leaves the native allocator, which counts the segments but not the pool's tensors.
+  double fraction_for_native(Device device) {
+    std::lock_guard lock(mutex_);
+    const Account& account = accounts_[device];
+    if (account.cap == kNoCap) return 1;
+    double tensors = static_cast<double>(hooks_.usage(device).bytes.now) - account.segment_bytes.current;
+    return std::clamp(account.fraction - tensors / hooks_.capacity(device), 0.0, account.fraction);
   }
 
   // Tells the pool what the cap leaves it, if that has changed. It waits for a request, since the settings
@@ -173,6 +188,7 @@ class TorchBooks {
 
   struct Account {
     std::atomic<bool> cap_is_due = false;
+    double fraction = 1;
     size_t cap = kNoCap;
     Stat segment_bytes, segments;
     int64_t native_bytes = 0, native_blocks = 0;  // of tensors, in segments or outside

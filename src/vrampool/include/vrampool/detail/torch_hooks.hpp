@@ -37,6 +37,8 @@ class TorchHooks {
  public:
   // Null if out of memory; then shortage() says why, on this thread. The size is not 0.
   virtual void* allocate(size_t size, int device, TorchStream stream) = 0;
+  // Gives up where that would wait for other streams, or ask the libraries for memory.
+  virtual void* allocate_at_once(size_t size, int device, TorchStream stream) = 0;
   // The stream matters only if it is capturing.
   virtual void* allocate_pinned(size_t size, TorchStream stream) = 0;
   virtual const char* shortage() = 0;
@@ -56,6 +58,8 @@ class TorchHooks {
   virtual TorchUsage reset_peaks(int device) = 0;
   // Of PyTorch's own bytes. SIZE_MAX lifts it.
   virtual void set_limit(int device, size_t bytes) = 0;
+  // Of the whole pool.
+  virtual bool is_limited(int device) = 0;
   virtual size_t capacity(int device) = 0;
   // The most that one more block could have.
   virtual size_t headroom(int device) = 0;
