@@ -2,17 +2,15 @@
 
 import functools
 import gc
-import sys
 from typing import Any
 
 from cuda import core
 
 from vrampool import _core
 from vrampool._adapters import require_version
-from vrampool._adapters.shelves import Shelves
 from vrampool._base.arguments import to_count
 from vrampool._base.errors import Error, OutOfMemoryError
-from vrampool._base.streams import LEGACY, PER_THREAD, handle_of
+from vrampool._base.streams import LEGACY, handle_of
 
 require_version("cuda.core", core.__version__, (0, 5), (1, 3))
 
@@ -42,21 +40,15 @@ def _memory_resource(device: Any) -> Any:
     return _resource_for(device.device_id) if chosen is None else chosen
 
 
-def _is_plain(handle: int) -> bool:
-    return handle > PER_THREAD and not _core.is_capturing(handle)
-
-
 class PoolResource(core.MemoryResource):  # type: ignore[misc]
     is_device_accessible = True
     is_host_accessible = False
     is_managed = False
     # Buffers outlive this module's names at exit.
-    _free_on, _is_exiting, _legacy = staticmethod(_core.free_on), staticmethod(sys.is_finalizing), LEGACY
+    _free_on, _legacy = staticmethod(_core.free_on), LEGACY
 
     def __init__(self, device: int) -> None:
         self._pool = _core.pool(_core.Kind.device, device)
-        self._shelves = Shelves(self._pool, _OWNER)
-        self._first_stream: int | None = None
 
     @property
     def device_id(self) -> int:
@@ -70,7 +62,7 @@ class PoolResource(core.MemoryResource):  # type: ignore[misc]
         if not isinstance(stream := getattr(stream, "stream", stream), core.Stream):
             raise TypeError(f"Stream or GraphBuilder expected, got {type(stream).__name__}")
         try:
-            start = self._take(to_count(size, "a size"), handle_of(stream))
+            start = self._pool.allocate(to_count(size, "a size"), handle_of(stream), False, _OWNER)
         except OutOfMemoryError as error:
             errors = core._utils.cuda_utils
             error_class = getattr(errors, "CUDAOutOfMemoryError", errors.CUDAError)  # new in 1.3
@@ -78,21 +70,11 @@ class PoolResource(core.MemoryResource):  # type: ignore[misc]
         ordering = {"stream": stream} if _BUFFERS_TAKE_A_STREAM else {}
         return core.Buffer.from_handle(start, size, mr=self, **ordering)
 
-    def _take(self, size: int, handle: int) -> int:
-        """Earlier releases free a dropped buffer on the default stream, so its own must be the block's."""
-        if size and _BUFFERS_TAKE_A_STREAM and _is_plain(handle):
-            # A program with one stream needs no shelf, and shares its blocks with other libraries at once.
-            self._first_stream = self._first_stream or _core.stream_key(handle)
-            if _core.stream_key(handle) != self._first_stream:
-                return self._shelves.allocate(size, handle)
-        return self._pool.allocate(size, handle, False, _OWNER)
-
     def deallocate(self, ptr: Any, size: int, stream: Any = None) -> None:
-        """Frees after the work on this stream, or with none, on the buffer's own and the legacy stream."""
+        """Frees after the work on the buffer's own stream, and on this one or the legacy stream."""
         if start := int(ptr):
             handle = 0 if stream is None else int(stream.__cuda_stream__()[1])
-            if self._is_exiting() or not self._shelves.free(start, handle if _is_plain(handle) else None):
-                self._free_on(start, handle or self._legacy)
+            self._free_on(start, handle or self._legacy)
 
 
 _resource_for = functools.cache(PoolResource)

@@ -92,24 +92,6 @@ def test_beside_an_endless_stream_it_neither_waits_nor_grows():
     """)
 
 
-def test_beside_an_endless_stream_a_new_stream_for_each_request_takes_no_new_memory():
-    run("""
-        def serve(count):
-            for number in range(count):
-                own = device.create_stream()
-                for size in (32, 8 + number % 16):
-                    buffer = device.allocate(size * MIB, stream=own)
-                    buffer.fill(number, stream=own)
-                    buffer.close()
-                own.sync(), own.close()
-
-        serve(2)
-        with endless_stream():
-            serve(40)
-            assert vrampool.stats().peak_reserved <= 96 * MIB
-    """)
-
-
 def test_a_graph_keeps_the_blocks_that_were_made_in_it():
     run("""
         result = device.allocate(4 * MIB, stream=stream)
