@@ -129,7 +129,7 @@ class _Deallocations(driver._PendingDeallocs):  # type: ignore[misc]
         with contextlib.suppress(Error):  # in a capture, the pool grows instead
             for pool in list(self.pools.values()):
                 _core.fence_ahead(pool)
-            _core.await_queued_work(self._device)
+            _core.Mark(self._device, None).wait_on_host()
 
 
 class _Block:
