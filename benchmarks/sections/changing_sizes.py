@@ -23,7 +23,7 @@ from ..worker import Worker
 SERVERS = [(2 * GIB, 128 * MIB, 8000), (8 * GIB, 64 * MIB, 50_000), (60 * GIB, 2 * GIB, 9000)]
 FEW_HOLES, MANY_HOLES = 450, 4500
 HOLES_TARGET, MICROSECONDS_TARGET = 2, 20
-SURVIVOR_MIB = (2, 6, 10, 20, 86)
+SURVIVOR_MIB = (2, 6, 12, 20, 33, 86)
 
 
 def run(options: Namespace, report: Report) -> None:

@@ -39,9 +39,10 @@ class Reclaimer {
   // Frees up whatever has finished, without waiting. Fences unless only the taker's own memory is left.
   void settle(Lane& taker);
   void settle() { settle(arena_.clean()); }
-  // Fences for the taker's own memory too, unless the device is still busy with an earlier fence.
+  // For the taker's own memory too, with wait_a_moment(), unless the device is still busy with a fence.
   Epoch settle_own_too(Lane& taker) {
-    settle(fences_.finished() + 1 == fences_.now() ? arena_.clean() : taker);
+    if (fences_.finished() + 1 == fences_.now()) wait_a_moment();
+    settle(taker);
     return fences_.now();
   }
   // For all queued work, but only as long as an idle device needs to say so. True if it has finished.

@@ -61,7 +61,7 @@ Range* Pool::try_remedies(Lock& lock, const Request& request, Lane& source) {
 Range* Pool::take_from_supply(const Request& request, Lane& source, bool may_grow, bool is_last_try) {
   if (!budget_.owner_may_take(request)) return nullptr;
   Recount recount{*this};
-  Means means{{}, [&] { return reclaimer_.settle_own_too(source); }, is_last_try};
+  Means means{{}, [&] { return reclaimer_.settle_own_too(source); }, budget_.floor, is_last_try};
   if (may_grow) means.room = [&] { return budget_.room(); };
   return arena_.take_from_supply(range_size(request), source, budget_.ledger.in_use, means);
 }
@@ -88,7 +88,7 @@ Range* Pool::wait_rather_than_grow(Lock& lock, const Request& request, Lane& sou
 // A library's limit is meant for what it holds of the card, so there its own allocator would wait, not grow.
 Range* Pool::keep_to_own_limit(Lock& lock, const Request& request, Lane& source) {
   if (!budget_.growth_passes_own_limit(request) || !budget_.owner_may_take(request)) return nullptr;
-  Means no_room{[] { return size_t{0}; }, [&] { return reclaimer_.settle_own_too(source); }};
+  Means no_room{[] { return size_t{0}; }, [&] { return reclaimer_.settle_own_too(source); }, budget_.floor};
   Range* block = arena_.take_from_supply(range_size(request), source, budget_.ledger.in_use, no_room);
   recount();
   if (!block && request.has_fallback) report_shortage(request.size, request.owner);

@@ -5,14 +5,14 @@ namespace vrampool::core {
 Cut PageSizes::cut(Zone zone, size_t block, size_t reserved, size_t ceiling) const {
   size_t page = std::max(block / rules_.pages_per_block, (reserved + block) / rules_.pages_per_pool);
   if (streak_ >= kLoading) page = std::max(page, (reserved + block) / rules_.pages_in_a_hurry);
-  if (trims_ == kHabit) page = std::max(page, last_peak_ / rules_.pages_in_a_hurry);
+  if (has_habit()) page = std::max(page, last_peak_ / rules_.pages_in_a_hurry);
   page = std::min(page, ceiling / rules_.pages_per_ceiling);
   page = std::clamp(round_down(page + kPageSize / 2, kPageSize), kPageSize, rules_.largest_page[zone]);
-  return {page, trims_ < kHabit && block % kPageSize != 0};
+  return {page, !has_habit() && block % kPageSize != 0};
 }
 
 size_t PageSizes::step(Cut cut, size_t reserved) const {
-  if (trims_ < kHabit || reserved >= last_peak_) return kPageSize;
+  if (!has_habit() || reserved >= last_peak_) return kPageSize;
   size_t regrown = reserved - std::min(reserved, last_trough_);
   return std::clamp(round_down(regrown / 2, kPageSize), kPageSize, cut.largest);
 }
@@ -21,22 +21,14 @@ void PageSizes::note_trim(size_t before, size_t after) {
   // Beside so much work, growing again costs little.
   constexpr size_t kRequestedPerByteTrimmed = 64;
   streak_ = 0;
-  if (before == 0) end_habit();  // nothing is left of that program
+  // An empty pool has nothing left of the program that had the habit.
+  if (before == 0 || requested_ > most_requested_) trims_ = 0;
   if (before - after < rules_.least_trim) return;
   trims_ = std::min(trims_ + 1, kHabit);
-  // Medium blocks share large pages only where they are much of what comes and goes.
-  bool has_many_medium = medium_requested_ >= std::max(rules_.least_trim, (before - after) / 16);
-  least_block_[1] = trims_ == kHabit && has_many_medium ? kLargestSmall + 1 : rules_.least_block[1];
   last_peak_ = before;
   last_trough_ = after;
-  requested_ = medium_requested_ = 0;
+  requested_ = 0;
   most_requested_ = kRequestedPerByteTrimmed * (before - after);
-}
-
-void PageSizes::end_habit() {
-  trims_ = 0;
-  least_block_ = rules_.least_block;
-  most_requested_ = UINT64_MAX;
 }
 
 }  // namespace vrampool::core

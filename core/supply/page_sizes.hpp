@@ -10,8 +10,8 @@ namespace vrampool::core {
 
 // Only tests change these, to reach every kind of page on a small device.
 struct PageRules {
-  std::array<size_t, kZones> least_block{0, 8 * kMiB, 4096 * kMiB};
-  std::array<size_t, kZones> largest_page{kPageSize, 32 * kMiB, 128 * kMiB};
+  std::array<size_t, kZones> least_block{0, 16 * kMiB, 4096 * kMiB};
+  std::array<size_t, kZones> largest_page{kPageSize, 32 * kMiB, 64 * kMiB};
   // A page is at most such a share of its block or of the pool, whichever is more. That keeps the waste at a
   // peak near 1%, at any scale.
   size_t pages_per_block = 48, pages_per_pool = 384;
@@ -33,7 +33,14 @@ class PageSizes {
   explicit PageSizes(const PageRules& rules) : rules_(rules) {}
 
   // The coarsest zone whose pages such a block may pin.
-  Zone zone_for(size_t block) const { return (block >= least_block_[1]) + (block >= least_block_[2]); }
+  Zone zone_for(size_t block) const {
+    return (block >= rules_.least_block[1]) + (block >= rules_.least_block[2]);
+  }
+  // The finest that has such pages.
+  Zone zone_of(size_t page) const {
+    return (page > rules_.largest_page[0]) + (page > rules_.largest_page[1]);
+  }
+  size_t largest_page() const { return rules_.largest_page.back(); }
   // `ceiling`: the most that the pool could ever hold.
   Cut cut(Zone zone, size_t block, size_t reserved, size_t ceiling) const;
   // What growth is rounded up to. It is more than a smallest page only for memory that is coming back.
@@ -43,26 +50,20 @@ class PageSizes {
   void note_placement(bool grew) {
     streak_ = grew ? std::min(streak_ + 1, 2 * kLoading) : std::max(streak_ - 2, 0);
   }
-  void note_request(size_t block) {
-    requested_ += block;
-    if (block > kLargestSmall && block < rules_.least_block[1]) medium_requested_ += block;
-    if (requested_ > most_requested_) [[unlikely]]
-      end_habit();
-  }
+  void note_request(size_t block) { requested_ += block; }
   void note_trim(size_t before, size_t after);
 
  private:
   static constexpr int kLoading = 24, kHabit = 3;
 
-  void end_habit();
+  bool has_habit() const { return trims_ == kHabit && requested_ <= most_requested_; }
 
   const PageRules rules_;
-  std::array<size_t, kZones> least_block_ = rules_.least_block;
   int streak_ = 0;  // of blocks that grew the pool
   int trims_ = 0;   // in a row, each soon after the one before
   size_t last_peak_ = 0, last_trough_ = 0;
   // Bytes since the last of those trims, and how many end the habit.
-  uint64_t requested_ = 0, medium_requested_ = 0, most_requested_ = UINT64_MAX;
+  uint64_t requested_ = 0, most_requested_ = 0;
 };
 
 }  // namespace vrampool::core

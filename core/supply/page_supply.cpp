@@ -40,6 +40,13 @@ Range* PageSupply::reuse(const Need& need, Reach reach) {
 Range* PageSupply::obtain(const Need& need) {
   Reach reach = reach_of(need);
   bool has_coarser = has_coarser_memory(need);
+  // What reserve() took is to serve with no driver call, and might be lost to a neighbour if it were remade.
+  size_t floor = need.means.floor;
+  if (has_coarser && floor > 0 && reserved() < floor + need.size + need.sizes.largest_page()) {
+    has_coarser = false;
+    reach.coarsest = kCoarsestZone;
+    if (Range* range = reuse(need, reach)) return range;
+  }
   size_t shortfall = has_coarser ? shortfall_of(need, space_.holes(need.lane, reach)) : 0;
   if (shortfall > 0 && !may_grow_beside(need, shortfall)) {
     // Pages that can't be remade serve as they are, but not for small blocks, which live longest.
@@ -117,11 +124,14 @@ bool PageSupply::remake(const Need& need, size_t bytes) {
   if (std::ranges::none_of(space_.holes(need.lane, reach), has_page)) return false;
 
   size_t page = std::min(cut_for(need, need.zone).largest, round_up(need.size, kPageSize));
-  bool has_nearly_all = need.lane.bytes / 8 > space_.clean.bytes;
-  Epoch now = need.means.settle();
   size_t freed = give_back(bytes, need.zone + 1, reach.most);
-  // A stream that is alone has no use for clean memory: it would only cut its holes in two.
-  if (has_nearly_all && need.lane.bytes == 0) space_.move(space_.clean, need.lane, now, now);
+  if (freed < bytes) {
+    bool has_nearly_all = need.lane.bytes / 8 > space_.clean.bytes;
+    Epoch now = need.means.settle();
+    freed += give_back(bytes - freed, need.zone + 1, reach.most);
+    // A stream that is alone has no use for clean memory: it would only cut its holes in two.
+    if (has_nearly_all && need.lane.bytes == 0) space_.move(space_.clean, need.lane, now, now);
+  }
   return freed > 0 && grow(freed, freed, need.zone, {page});
 }
 
@@ -138,9 +148,9 @@ Cut PageSupply::cut_for(const Need& need, Zone zone) const {
   return need.sizes.cut(zone, need.size, reserved(), std::min(reserved() + need.room, pages_.capacity()));
 }
 
-// The smallest pages go where every block may use them.
+// Pages go where the most blocks may use them.
 Zone PageSupply::growth_zone(const Need& need) const {
-  return cut_for(need, need.zone).largest > kPageSize ? need.zone : 0;
+  return need.sizes.zone_of(cut_for(need, need.zone).largest);
 }
 
 Range* PageSupply::grow_in_place(const Need& need, Pages::Growth growth) {

@@ -32,7 +32,7 @@ class StitchBudget {
   static constexpr uint64_t kLeastCredit = 1024 * kPageSize;  // some 30 ms
   // The first lets stitching take about as long as writing each block once.
   static constexpr uint64_t kRequestedPerByte = 32, kRequestedPerByteOverdrawn = 256;
-  static constexpr uint64_t kPaidPerByteGrown = 2;
+  static constexpr uint64_t kPaidPerByteGrown = 3;
 
   void pay(uint64_t amount) {
     debt_ -= std::min(debt_, amount);

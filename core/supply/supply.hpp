@@ -11,6 +11,7 @@ namespace vrampool::core {
 struct Means {
   std::function<size_t()> room;   // the most that the pool may grow by. Without it, the driver is not called
   std::function<Epoch()> settle;  // makes clean what has finished, with no wait, and tells the epoch
+  size_t floor;
   bool is_last_try = false;
 };
 

@@ -15,7 +15,7 @@ SOURCES = [
     *(source for folder in POOL_FOLDERS for source in (CORE / folder).glob("*.cpp")),
 ]
 SEEDS = 40
-# By the model's own rules, pages of up to 8 and 20 MiB stand for those of up to 32 and 128 MiB.
+# By the model's own rules, pages of up to 8 and 20 MiB stand for those of up to 32 and 64 MiB.
 EVERY_PAGE = {
     *(f"a page of {size} MiB" for size in range(4, 24, 4)),
     *(

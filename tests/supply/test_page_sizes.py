@@ -9,7 +9,7 @@ import vrampool
 from benchmarks.sections.changing_sizes import share_usable
 
 
-@pytest.mark.parametrize(("size", "least_page"), [(GIB, 16 * MIB), (40 * GIB, 64 * MIB)])
+@pytest.mark.parametrize(("size", "least_page"), [(GIB, 16 * MIB), (40 * GIB, 48 * MIB)])
 def test_a_large_block_takes_and_gives_back_large_pages(pool, size, least_page):
     with calls_for(pool) as calls:
         with pool.allocate(size):
@@ -26,26 +26,23 @@ def test_weights_that_are_made_one_after_another_take_large_pages(pool):
     assert pool.reserved / pages > 15 * MIB
 
 
-@pytest.mark.parametrize("size", [3 * MIB, 10 * MIB, 64 * MIB])
+@pytest.mark.parametrize("size", [16 * MIB, 50 * MIB])
 def test_a_program_that_keeps_giving_back_gets_large_pages_until_it_stops(pool, size):
     def step():
         with calls_for(pool) as calls:
             blocks = [pool.allocate(size, stream=0) for _ in range(3 * GIB // size)]
-            # Where medium blocks come and go in bulk, only small ones are kept apart.
-            blocks.append(pool.allocate(KIB if size < 8 * MIB else 2 * MIB, stream=0))
+            blocks.append(pool.allocate(2 * MIB, stream=0))
             assert pool.reserved < 1.02 * pool.in_use
             del blocks[:-1]
             assert pool.free_unused().reserved == PAGE
         return calls.count
 
-    *_, habitual = (step() for _ in range(5))
-    assert habitual < 4 * 3 * GIB // (24 * MIB)
-    for _ in range(200):
-        for long_work in (GIB, GIB - PAGE):
-            pool.allocate(long_work, stream=0).free()
-    survivor = pool.allocate(2 * MIB, stream=0)
-    assert pool.free_unused().reserved == PAGE
-    survivor.free()
+    first, *_, habitual = (step() for _ in range(5))
+    assert habitual < 4 * 3 * GIB // (24 * MIB) < first
+    for long_work in [GIB, GIB - PAGE] * 100:
+        pool.allocate(long_work, stream=0).free()
+    pool.free_unused()
+    assert step() == first
 
 
 @pytest.mark.parametrize("limited", [False, True])
@@ -61,9 +58,18 @@ def test_survivors_between_large_blocks_pin_only_their_own_pages(pool, large, li
 
 
 @pytest.mark.parametrize("earlier", [0, GIB, 16 * GIB])
-@pytest.mark.parametrize(("size", "share"), [(2 * MIB, 0.80), (6 * MIB, 0.925)])
+@pytest.mark.parametrize(("size", "share"), [(2 * MIB, 0.80), (6 * MIB, 0.925), (12 * MIB, 0.98)])
 def test_scattered_survivors_leave_most_of_a_limit_usable(pool, size, share, earlier):
     assert share_usable(size, earlier) >= share
+
+
+def test_survivors_pin_no_more_in_a_program_that_keeps_giving_back(pool):
+    for _ in range(5):
+        blocks = [pool.allocate(2 * MIB, stream=0) for _ in range(1000)]
+        blocks.clear()
+        pool.free_unused()
+    survivors = [pool.allocate(2 * MIB, stream=0) for _ in range(1000)][::16]
+    assert pool.free_unused().reserved == PAGE * len(survivors)
 
 
 def test_under_a_small_limit_every_other_block_frees_half_of_it(pool):
@@ -96,6 +102,24 @@ def test_a_tiny_block_gets_a_page_of_its_own_beside_unfinished_work(pool):
     survivors = [pool.allocate(MIB, busy) for _ in range(400)][:1]
     busy.resume()
     assert pool.free_unused().reserved == PAGE * len(survivors)
+
+
+def test_a_few_medium_survivors_get_pages_of_their_own_beside_unfinished_work(pool):
+    busy = Stream(held=True)
+    with pool.allocate(8 * GIB, busy) as large:
+        simulator.fill(large.ptr, 1, 1, busy.ptr)
+    survivors = [pool.allocate(2 * MIB, busy) for _ in range(40)][::2]
+    busy.resume()
+    assert pool.free_unused().reserved == PAGE * len(survivors)
+
+
+def test_large_pages_that_reserve_keeps_serve_any_size_with_no_driver_call(pool):
+    pool.allocate(8 * GIB, stream=0).free()
+    pool.reserve(8 * GIB)
+    with calls_for(pool) as calls:
+        blocks = [pool.allocate(size, stream=0) for size in [KIB, MIB, 2 * MIB, 40 * MIB] * 100]
+    assert calls.count == 0
+    blocks.clear()
 
 
 def test_a_floor_and_a_limit_are_met_exactly_on_large_pages(pool):
