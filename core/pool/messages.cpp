@@ -21,6 +21,10 @@ std::string advice_on(const Shortage& shortage, const PoolSetting& setting, cons
                                : "slabs can't be joined. ");
   else if (size <= under_limit && size > round_down(under_limit, step))
     text = "The pool grows in steps of " + format_size(step) + ", and those would pass the limit. ";
+  if (setting.kind == Kind::pinned && budget.limit != kNoLimit)
+    return text +
+           "Free some arrays, or raise the limit with VRAMPOOL_PINNED_LIMIT. Its default is half of the "
+           "host's memory";
   return text + (budget.limit == kNoLimit ? "Free some arrays, or ask for less"
                                           : "Free some arrays, or raise the limit");
 }

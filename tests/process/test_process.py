@@ -52,7 +52,7 @@ def test_the_pinned_limit_variable_caps_the_pinned_pool_alone():
     code = """
         import pytest, vrampool
         kept = vrampool.pool("pinned").allocate("8MiB"), vrampool.pool().allocate("16MiB")
-        with pytest.raises(vrampool.OutOfMemoryError, match="limit of 8.00 MiB"):
+        with pytest.raises(vrampool.OutOfMemoryError, match="limit of 8.00 MiB.*VRAMPOOL_PINNED_LIMIT"):
             vrampool.pool("pinned").allocate(1)
     """
     run_python(code, VRAMPOOL_PINNED_LIMIT="8MiB")

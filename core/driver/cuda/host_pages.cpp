@@ -76,13 +76,13 @@ bool can_spare(int descriptor) {
 struct HostPages::File {
   int descriptor = memfd_create("vrampool pinned", MFD_CLOEXEC);
   size_t size = 0;
+  bool is_inherited = false;  // a child may read any part, so its pages go only with its last slab
   ~File() {
     if (descriptor >= 0) close(descriptor);
   }
 };
 
-// A file of its own is better where it can be had: a child keeps that, even once the parent has freed the
-// slab.
+// A file of its own is better where it can be had, since that goes with the slab even after a fork.
 auto HostPages::find_room(size_t size) -> Slab {
   auto file = std::make_shared<File>();
   if (file->descriptor < 0 || !can_spare(file->descriptor)) {
@@ -119,12 +119,13 @@ void HostPages::free(Address start) {
   std::lock_guard lock(mutex_);
   Slab slab = slabs_.extract(start).mapped();
   munmap(as_pointer(start), slab.size);
-  if (slab.file.use_count() > 1)
+  if (slab.file.use_count() > 1 && !slab.file->is_inherited)
     fallocate(slab.file->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
               static_cast<off_t>(slab.offset), static_cast<off_t>(slab.size));
 }
 
 void HostPages::after_fork(bool in_child) {
+  if (auto common = std::exchange(common_file_, {}).lock()) common->is_inherited = true;
   for (auto& [start, slab] : slabs_) {
     if (!in_child) break;
     std::shared_ptr<File> file = std::move(slab.file);

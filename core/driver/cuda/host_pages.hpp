@@ -32,7 +32,7 @@ class HostPages {
 
   std::mutex mutex_;
   std::map<Address, Slab> slabs_;
-  std::weak_ptr<File> common_file_;  // of the slabs that were made while descriptors were scarce
+  std::weak_ptr<File> common_file_;  // of slabs made since the last fork, with descriptors scarce
 };
 
 }  // namespace vrampool::core

@@ -20,12 +20,13 @@ def test_the_doctor_tries_a_page_without_a_context():
 
 
 @pytest.mark.parametrize("spare_descriptors", [200, 10, 0])
-def test_a_forked_childs_writes_stay_out_of_the_parents_pinned_memory(spare_descriptors):
+def test_a_forked_childs_pinned_memory_is_its_own(spare_descriptors):
     code = f"""
         import contextlib, os, resource, vrampool
         from support import MIB, holds_only
 
         pinned, on_device = vrampool.pool("pinned"), vrampool.pool().allocate(4 * MIB)
+        (written, say_written), (trimmed, say_trimmed) = os.pipe(), os.pipe()
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         taken = []
         with contextlib.suppress(OSError):
@@ -39,16 +40,21 @@ def test_a_forked_childs_writes_stay_out_of_the_parents_pinned_memory(spare_desc
         for view in views:
             view[:] = bytes([1]) * len(view)
         if os.fork() == 0:
-            has_parents_bytes = all(view[-1] == 1 for view in views)
+            os.close(say_trimmed)
             for view in views:
-                view[:] = bytes([2]) * len(view)
-            os._exit(0 if has_parents_bytes else 1)
-        assert os.wait()[1] == 0
+                view[0] = 2
+            os.write(say_written, b"!")
+            os.read(trimmed, 1)
+            os._exit(0 if all((view[0], view[-1]) == (2, 1) for view in views) else 1)
+        os.close(say_written)
+        os.read(written, 1)
         for block in blocks:
             vrampool.copy(on_device, block)
             assert holds_only(block, 1) and holds_only(on_device, 1)
         del views, view, block, blocks[::2]
-        pinned.free_unused()
+        assert pinned.free_unused().reserved < 80 * MIB
+        os.close(say_trimmed)
+        assert os.wait()[1] == 0
         assert all(holds_only(block, 1) for block in blocks)
     """
     run_python(code)
