@@ -119,6 +119,7 @@ class Pool {
 
   // sizing.cpp
   void shrink(Lock& lock, size_t target, size_t floor, Trim how);
+  void wait_as_a_cache_would(Lock& lock);
   size_t pending() { return reclaimer_.pending() + loans_.freed_bytes(); }
   void recount();
 

@@ -81,6 +81,22 @@ bool Reclaimer::wait_a_moment() {
   }
 }
 
+void Reclaimer::wait_at_most(std::chrono::milliseconds patience, SpinLock::Held& lock) {
+  constexpr std::chrono::microseconds kNap(50);
+  auto until = std::chrono::steady_clock::now() + patience;
+  Epoch everything = fences_.now();
+  // Work that outlasted one such wait is not waited for again. An open capture allows no fence.
+  if (wait_a_moment() || given_up_on_ > fences_.finished() || fences_.now() == everything) return;
+  for (; fences_.finished() < everything; collect()) {
+    if (std::chrono::steady_clock::now() > until) {
+      given_up_on_ = everything;
+      return;
+    }
+    Unlocked unlocked(lock);
+    std::this_thread::sleep_for(kNap);
+  }
+}
+
 bool Reclaimer::has_streamless_wait() const {
   return last_streamless_ && last_streamless_->epoch > fences_.finished();
 }
@@ -152,8 +168,14 @@ void Reclaimer::collect() {
   return_to_own_lanes();
 }
 
+// The host may touch host memory at once, so what one stream may take again, any may. Only a library that
+// vouches for its own order keeps its blocks.
 void Reclaimer::return_to_own_lanes() {
-  if (uses.bytes() > 0) uses.release_finished([&](Range* block) { arena_.put_back(block, *block->lane); });
+  if (uses.bytes() == 0) return;
+  uses.release_finished([&](Range* block) {
+    bool is_for_anyone = !setting_.is_device_memory() && !is_key_of_host(block->lane->stream);
+    arena_.put_back(block, is_for_anyone ? arena_.clean() : *block->lane);
+  });
 }
 
 }  // namespace vrampool::core

@@ -1,6 +1,8 @@
 // Turns freed memory into memory that others may take: by fences, and when it must, by waits.
 #pragma once
 
+#include <chrono>
+
 #include "base/spin_lock.hpp"
 #include "order/uses.hpp"
 #include "pool/arena.hpp"
@@ -47,6 +49,8 @@ class Reclaimer {
   }
   // For all queued work, but only as long as an idle device needs to say so. True if it has finished.
   bool wait_a_moment();
+  // For all queued work, of which some may never finish.
+  void wait_at_most(std::chrono::milliseconds patience, SpinLock::Held& lock);
 
   // Each wait is false if there is nothing to wait for, or a capture is open. One on the host lets go of the
   // lock meanwhile, if given it.
@@ -75,7 +79,7 @@ class Reclaimer {
   Fences& fences_;
   Arena& arena_;
   uint64_t last_early_fence_ = 0, fence_gap_ = 0;
-  Epoch collected_ = 0;
+  Epoch collected_ = 0, given_up_on_ = 0;
   std::shared_ptr<const Fence> last_streamless_;
   size_t streamless_bytes_ = 0;  // freed since the last such fence
 };

@@ -117,6 +117,9 @@ void Pool::outgrow_slabs(size_t size, Lane& source) {
 // The fewest streams first, and the host last.
 Range* Pool::wait_rather_than_fail(Lock& lock, const Request& request, Lane& source) {
   size_t size = range_size(request);
+  // A program that tries ever larger batches must get its error, whatever the streams are doing.
+  size_t free = setting_.is_device_memory() ? setting_.driver.memory().free : kSizeBound;
+  if (request.size > budget_.headroom(request.owner, free)) return nullptr;
   Stream stream = request.stream.handle;
   bool has_own_lane = source.stream && !source.held,
        stream_can_wait =

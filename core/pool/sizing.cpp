@@ -59,18 +59,26 @@ void Pool::shrink(Lock& lock, size_t target, size_t floor, Trim how) {
   Recount recount{*this};
   // cuDNN's autotuner empties the cache again and again: don't stall it when there is nothing to gain.
   bool may_gain = budget_.ledger.reserved > std::max(budget_.ledger.in_use, floor);
-  // A library's own cache waits for the device only if it has a whole segment to give back.
-  auto has_only_scraps = [&] {
-    arena_.lanes().release_dead_graphs(fences_.now());
-    return reclaimer_.uses.bytes() == 0 && !arena_.lanes().has_pending_range(arena_.growth_step());
-  };
-  if (may_gain && how == Trim::to_floor && has_only_scraps()) {
-    if (reclaimer_.pending() > 0) reclaimer_.wait_a_moment();
-  } else if (may_gain && how != Trim::to_floor_no_wait) {
-    reclaimer_.wait_on_host(&lock, nullptr);
-  }
+  if (may_gain && how == Trim::to_floor) wait_as_a_cache_would(lock);
+  if (may_gain && how == Trim::all) reclaimer_.wait_on_host(&lock, nullptr);
   if (may_gain) reclaimer_.settle();
   arena_.shrink(target, floor);
+}
+
+// A library's own cache waits for the device only if it has a whole segment to give back. Nobody can say
+// whether it would have one now, so the wait has an end, which is later when more is at stake.
+void Pool::wait_as_a_cache_would(Lock& lock) {
+  constexpr size_t kWorthOneSecond = 64 * kMiB, kMostSeconds = 30;
+  arena_.lanes().release_dead_graphs(fences_.now());
+  size_t pending = reclaimer_.pending(), step = arena_.growth_step();
+  if (pending == 0) return;
+  bool has_only_scraps =
+      budget_.ledger.in_use > 0 && reclaimer_.uses.bytes() < step && !arena_.lanes().has_pending_range(step);
+  if (has_only_scraps)
+    reclaimer_.wait_a_moment();
+  else
+    reclaimer_.wait_at_most(std::chrono::seconds(std::min(1 + pending / kWorthOneSecond, kMostSeconds)),
+                            lock);
 }
 
 size_t Pool::headroom(Owner owner) {

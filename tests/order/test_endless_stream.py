@@ -143,6 +143,36 @@ def test_emptying_a_cache_of_scraps_waits_for_nothing(pool, endless):
     kept.free()
 
 
+def test_emptying_a_cache_does_not_wait_for_ever_and_gives_back_later(pool, start_endless):
+    slow, endless = Stream(), start_endless()
+    pool.allocate(8 * MIB, slow).free()
+    for _ in range(3):
+        pool._native.trim(_core.Trim.to_floor)
+    assert (endless.was_waited_for(), pool.reserved) == (False, 12 * MIB)
+    simulator.finish_all()
+    pool._native.trim(_core.Trim.to_floor)
+    assert pool.reserved == 4 * MIB
+
+
+def test_a_request_that_no_wait_could_serve_fails_without_one(pool, endless):
+    pool.limit = "100MiB"
+    stream, other = Stream(), Stream()
+    with pool.allocate(64 * MIB, stream):
+        pool.allocate(8 * MIB, other).free()
+        with pytest.raises(vrampool.OutOfMemoryError):
+            pool.allocate(64 * MIB, stream)
+    assert not endless.was_waited_for(stream)
+
+
+def test_host_memory_passes_from_one_short_lived_stream_to_the_next(endless):
+    with clean_pool("pinned") as pool:
+        for _ in range(100):
+            stream = Stream()
+            pool.allocate(16 * MIB, stream).free()
+            stream.destroy()
+        assert pool.reserved == 16 * MIB
+
+
 def test_a_block_that_was_lent_returns_to_its_own_stream(pool, endless):
     stream = Stream()
     for _ in range(20):

@@ -60,7 +60,8 @@ vrampool_status vrampool_allocate(void** pointer, size_t size, int kind, int dev
                                   unsigned flags, int owner);
 
 /* Takes effect after the work queued so far on this stream, on the block's own, and on those recorded
- * for it. Freeing NULL does nothing. */
+ * for it. Freeing NULL does nothing. With a NULL stream and no flag, a block of another stream outlasts all
+ * queued work: pass cudaStreamLegacy to mean that stream alone. */
 vrampool_status vrampool_free(void* pointer, void* stream, unsigned flags);
 
 /* Says that the block is also used on this stream. A pointer inside the block works too, more slowly. */
