@@ -63,6 +63,9 @@ void Account::grant(const Message& request) {
   Message granted{Verb::granted, request.number};
   Address start;
   if (pool.setting().maps_pages) {
+    if (!process.driver().plan_pages(device, kPageSize).traits.descriptor)
+      fail_sharing(
+          "its sender's driver can't share mapped pages: run the sender with VRAMPOOL_MAPPING=slabs");
     lease.pages = pool.pages_under({ticket.address, ticket.size}, listener_);
     start = lease.pages.at(0).start;
   } else {

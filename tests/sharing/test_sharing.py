@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from pathlib import Path
 
@@ -16,11 +17,11 @@ from support.children import Child, drop, eventually, held
 
 import vrampool
 from vrampool import _core
-from vrampool._sharing import borrower, lender, tickets
+from vrampool._sharing import borrower, leases, lender, tickets
 
 
 def lend(buffer, offset=0, stream=0, owner=None):
-    return lender.lend(buffer.ptr + offset, buffer.nbytes - offset, stream, owner)
+    return lender.lend(buffer.ptr + offset, buffer.nbytes - offset, stream, owner and lender.Part(owner))
 
 
 def filled(pool, size, ending):
@@ -239,6 +240,20 @@ def test_what_is_open_outlives_its_sender_and_the_rest_names_it(child):
     Path(first.sender.socket_file).unlink(missing_ok=True)
 
 
+def lend_from_pages_with_no_descriptors():
+    machine = simulator.machine()
+    machine.fails_to_create.descriptor = True
+    simulator.set_machine(machine)
+    return make_and_lend()
+
+
+def test_pages_that_cannot_be_shared_name_the_remedy(child):
+    ticket = child(lend_from_pages_with_no_descriptors)
+    with pytest.raises(vrampool.Error, match="VRAMPOOL_MAPPING=slabs"):
+        borrower.borrow(ticket, 0)
+    Path(ticket.sender.socket_file).unlink(missing_ok=True)
+
+
 def test_a_sender_that_exits_leaves_no_file():
     code = """
         import vrampool
@@ -324,6 +339,41 @@ def test_a_drop_waits_for_no_other_stream_but_the_block_does(pool, child):
     child(write_slowly)
     child(drop, "first")
     assert pool.free_unused().pending == 512
+    child(resume)
+    eventually(lambda: pool.stats().pending == 0)
+
+
+@pytest.mark.parametrize(("kept_size", "size"), [(8, 4 * MIB), (64 * MIB, 8), (64 * MIB, 64 * MIB)])
+def test_a_drop_waits_for_every_stream_where_pytorch_would_close_a_segment(pool, child, kept_size, size):
+    kept, buffer = filled(pool, kept_size, b"kept"), filled(pool, size, b"lent")
+    child(receive, lend(kept), "kept")
+    child(receive, lend(buffer))
+    child(write_slowly_for, 0.2)
+    child(drop, "first")
+    assert buffer.read(8) == b"\7" * 8
+
+
+def write_slowly_for(seconds):
+    write_slowly()
+    threading.Timer(seconds, resume).start()
+
+
+def lose_patience_soon():
+    leases._PATIENCE = 0.1
+
+
+def test_a_stream_that_never_finishes_holds_up_no_drop_for_ever_and_keeps_no_packed_block(pool, child):
+    kept, large = filled(pool, 8, b"kept"), filled(pool, 16 * MIB, b"lent")
+    child(lose_patience_soon)
+    child(receive, lend(kept), "kept")
+    child(receive, lend(large))
+    large.free()
+    child(write_slowly)
+    child(drop, "first")
+    for _ in range(20):
+        child(open_unread, lend(filled(pool, 8, b"next")), "next")
+        child(drop, "next")
+    eventually(lambda: pool.free_unused().pending == 16 * MIB)
     child(resume)
     eventually(lambda: pool.stats().pending == 0)
 

@@ -29,7 +29,7 @@ def borrow(ticket: Ticket, device: int, current_stream: Callable[[], int] = lamb
         raise
     except Error as error:
         raise CantOpen(str(error)) from None
-    borrowed = Borrowed(lease.start, device, lease, ticket.sender, current_stream)
+    borrowed = Borrowed(lease.start, ticket.offer.size, device, lease, ticket.sender, current_stream)
     _borrowed.setdefault(ticket.for_any_send(), borrowed)
     return borrowed
 

@@ -1,6 +1,8 @@
 """Borrowed memory goes back once it is dropped, and the work that may use it has finished."""
 
+import bisect
 import contextlib
+import math
 import queue
 import threading
 import time
@@ -8,12 +10,17 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vrampool import _core
 from vrampool._base.errors import Error
 from vrampool._sharing.exiting import at_any_exit
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.05
+_MOMENT = 0.0002  # an idle device finishes a mark in less
+_PATIENCE = 10.0  # seconds, after which work is taken for one that may never finish
+# PyTorch packs tensors below each of these sizes together, and gives larger ones a segment each.
+_PACKED_BELOW = ((1 << 20) + 1, 10 << 20)
 
 
 @dataclass(eq=False)
@@ -21,44 +28,74 @@ class _Lease:
     holder: object  # dropping it gives the memory back
     device: int
     current_stream: Callable[[], int]
+    size_class: int
     graphs: _core.Graphs | None = None  # those that were being captured when it was dropped
+    is_packed_with_kept: bool = False  # then PyTorch would heed no stream but the current one
 
 
 class Borrowed:
     """Device memory at `ptr`, valid while this object lives."""
 
     def __init__(
-        self, ptr: int, device: int, holder: object, sender: Hashable, current_stream: Callable[[], int]
+        self,
+        ptr: int,
+        size: int,
+        device: int,
+        holder: object,
+        sender: Hashable,
+        current_stream: Callable[[], int],
     ) -> None:
         self.ptr, self.device = ptr, device
-        lease = _Lease(holder, device, current_stream)
+        lease = _Lease(holder, device, current_stream, bisect.bisect(_PACKED_BELOW, size))
         _leases.add(lease)
-        _undropped[sender, device].add(lease)
-        weakref.finalize(self, _drop, lease, _undropped[sender, device]).atexit = False
+        from_same_sender = _undropped[sender, device]
+        from_same_sender[lease.size_class].add(lease)
+        weakref.finalize(self, _drop, lease, from_same_sender).atexit = False
         _start()
         _give_back_dropped()
 
 
+class _Busy(NamedTuple):
+    lease: _Lease
+    mark: _core.Mark
+    due: float
+
+
 _leases: weakref.WeakSet[_Lease] = weakref.WeakSet()
-_undropped: defaultdict[Hashable, set[_Lease]] = defaultdict(set)
+_undropped: defaultdict[Hashable, list[set[_Lease]]] = defaultdict(lambda: [set(), set(), set()])
 _dropped: deque[_Lease] = deque()
-_busy: queue.SimpleQueue[tuple[_Lease, _core.Mark]] = queue.SimpleQueue()
+_busy: queue.SimpleQueue[_Busy] = queue.SimpleQueue()
+_overdue: dict[int, _core.Mark] = {}  # by device
 
 
-def _drop(lease: _Lease, from_same_sender: set[_Lease]) -> None:
-    """Waits where PyTorch does: programs count on it to tell the sender that it may write again."""
+def _drop(lease: _Lease, from_same_sender: list[set[_Lease]]) -> None:
+    """Waits where PyTorch does: programs count on it to tell the sender that it may write again.
+
+    That is for the current stream, and for the whole device with the last tensor of a segment. Only the sizes
+    can hint at which tensors would have shared one, so the wait has an end while any is kept.
+    """
     if _core.is_forked():
         return
-    _dropped.append(lease)
-    from_same_sender.discard(lease)
-    with contextlib.suppress(Error):
-        _core.notice_capture(stream := lease.current_stream())
-        lease.graphs = _core.Graphs()
-        _core.synchronize(lease.device, stream)
-        _give_back_dropped(waiting_for=None if from_same_sender else lease)
+    alike = from_same_sender[lease.size_class]
+    alike.discard(lease)
+    lease.is_packed_with_kept = bool(alike) and lease.size_class < len(_PACKED_BELOW)
+    patience = 0 if lease.is_packed_with_kept else _PATIENCE if any(from_same_sender) else math.inf
+    is_seen_to = False
+    try:
+        with contextlib.suppress(Error):
+            _core.notice_capture(stream := lease.current_stream())
+            lease.graphs = _core.Graphs()
+            _core.synchronize(lease.device, stream)
+            if lease.graphs.are_gone():
+                _give_back_after_work(lease, patience)
+                is_seen_to = True
+    finally:
+        if not is_seen_to:
+            _dropped.append(lease)
+    _give_back_dropped()
 
 
-def _give_back_dropped(waiting_for: _Lease | None = None) -> None:
+def _give_back_dropped() -> None:
     """What a capture or a graph still needs stays for later."""
     for _ in range(0 if _core.is_forked() else len(_dropped)):
         try:
@@ -70,29 +107,45 @@ def _give_back_dropped(waiting_for: _Lease | None = None) -> None:
             with contextlib.suppress(Error):
                 _core.notice_capture(lease.current_stream())
                 if lease.graphs is not None and lease.graphs.are_gone():
-                    _give_back_after(_core.Mark(lease.device, None), lease, wait=lease is waiting_for)
+                    lease.is_packed_with_kept = False  # its stream may not have been waited for
+                    _give_back_after_work(lease, patience=0)
                     is_seen_to = True
         finally:
             if not is_seen_to:
                 _dropped.append(lease)
 
 
-def _give_back_after(mark: _core.Mark, lease: _Lease, wait: bool) -> None:
-    if wait:
-        mark.wait_on_host()
-    if not _give_back_if_finished(lease, mark):
-        _busy.put((lease, mark))
+def _give_back_after_work(lease: _Lease, patience: float) -> None:
+    began = time.monotonic()
+    busy = _Busy(lease, _core.Mark(lease.device, None), began + _PATIENCE)
+    if patience == math.inf:
+        busy.mark.wait_on_host()
+    while not _give_back_if_due(busy):
+        waited = time.monotonic() - began
+        if waited >= patience or _has_overdue_work(lease.device):
+            return _busy.put(busy)
+        if waited > _MOMENT:
+            time.sleep(min(waited / 8, _LONGEST_NAP))
 
 
-def _give_back_if_finished(lease: _Lease, mark: _core.Mark) -> bool:
-    if has_finished := mark.has_finished():
-        lease.holder = None
-    return has_finished
+def _has_overdue_work(device: int) -> bool:
+    return device in _overdue and not _overdue[device].has_finished()
+
+
+def _give_back_if_due(busy: _Busy) -> bool:
+    lease = busy.lease
+    if not busy.mark.has_finished():
+        if time.monotonic() >= busy.due and not _has_overdue_work(lease.device):
+            _overdue[lease.device] = busy.mark
+        if not (lease.is_packed_with_kept and _has_overdue_work(lease.device)):
+            return False
+    lease.holder = None
+    return True
 
 
 def _watch_busy() -> None:
     """It polls, since a wait would spin, and a stream may never finish."""
-    busy: list[tuple[_Lease, _core.Mark]] = []
+    busy: list[_Busy] = []
     while True:
         if not busy:
             busy, nap = [_busy.get()], _SHORTEST_NAP
@@ -100,7 +153,7 @@ def _watch_busy() -> None:
         nap = min(2 * nap, _LONGEST_NAP)
         busy += [_busy.get() for _ in range(_busy.qsize())]
         with contextlib.suppress(Error):
-            busy = [waiting for waiting in busy if not _give_back_if_finished(*waiting)]
+            busy = [waiting for waiting in busy if not _give_back_if_due(waiting)]
 
 
 def _finish_work() -> None:

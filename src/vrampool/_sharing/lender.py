@@ -8,11 +8,19 @@ import socket
 import threading
 import weakref
 from pathlib import Path
+from typing import NamedTuple
 
 from vrampool import _core
 from vrampool._base.errors import Error
 from vrampool._sharing.exiting import at_any_exit
 from vrampool._sharing.tickets import Offer, Sender, Ticket
+
+
+class Part(NamedTuple):
+    """Bytes that another allocator has cut out of a block. These two keep them from reuse."""
+
+    owner: object  # a ticket is good for as long as this lives
+    keeper: object = None  # of the bytes, should the owner let go of them
 
 
 class _Parts:
@@ -24,17 +32,22 @@ class _Parts:
         self._new_numbers = itertools.count(1)
         self._numbers: dict[tuple[int, int], int] = {}
         self._owners: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-        self._kept: dict[int, object] = {}
+        self._kept: dict[int, Part] = {}
         threading.Thread(target=self._watch, name="vrampool lender", daemon=True).start()
         _core.add_provider(_core.Cost.cache, lambda device: self._catch_up())
 
-    def lend(self, address: int, size: int, stream: int, owner: object) -> list[int] | None:
+    def lend(self, address: int, size: int, stream: int, part: Part) -> list[int] | None:
+        owner = part.owner
         with self._lock:
             if (key := (id(owner), address)) not in self._numbers:
                 self._numbers[key] = next(self._new_numbers)
                 self._owners[self._numbers[key]] = owner
                 weakref.finalize(owner, self._end, key).atexit = False
             offer = self._native.lend(address, size, stream, self._numbers[key])
+            dropped_after_the_lock = self._kept.get(self._numbers[key])
+            if offer:
+                self._kept[self._numbers[key]] = part
+        del dropped_after_the_lock
         self._catch_up()
         return offer
 
@@ -46,9 +59,10 @@ class _Parts:
         dropped_after_the_lock = []
         with self._lock:
             for number, is_held in self._native.take_changed_parts():
-                dropped_after_the_lock.append(self._kept.pop(number, None))
                 if is_held:
-                    self._kept[number] = self._owners.get(number)
+                    self._kept.setdefault(number, Part(self._owners.get(number)))
+                else:
+                    dropped_after_the_lock.append(self._kept.pop(number, None))
 
     def _watch(self) -> None:
         while True:
@@ -83,18 +97,15 @@ _lender: Lender | None = None
 _starting = threading.RLock()
 
 
-def lend(address: int, size: int, stream: int, owner_of_part: object = None) -> Ticket:
-    """The receiver's work follows what is queued on `stream`.
-
-    If another allocator has cut these bytes out of a block, `owner_of_part` is what keeps them from reuse.
-    """
+def lend(address: int, size: int, stream: int, part: Part | None = None) -> Ticket:
+    """The receiver's work follows what is queued on `stream`."""
     global _lender
     _core.require_driver()
     with _starting:
         lender = _lender = _lender or Lender()
-        parts = None if owner_of_part is None else lender.parts
-    if parts:
-        offer = parts.lend(address, size, stream, owner_of_part)
+        parts = lender.parts if part else None
+    if part and parts:
+        offer = parts.lend(address, size, stream, part)
     else:
         offer = lender.native.lend(address, size, stream, 0)
     if offer is None:

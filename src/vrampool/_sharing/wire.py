@@ -95,7 +95,8 @@ def borrow(ticket: Ticket, device: int, current_stream: Callable[[], int]) -> Bo
             layout, _ = connection.ask(closing, do="claim", lease=lease.number, token=ticket.token)
         if borrowed is None:
             start = lease.map(layout, device) + layout["offset"]
-            borrowed = _borrowed[key] = Borrowed(start, device, lease, ticket.lender, current_stream)
+            borrowed = Borrowed(start, ticket.size, device, lease, ticket.lender, current_stream)
+            _borrowed[key] = borrowed
     except OSError as error:
         raise CantOpen(f"its sender has exited, or is in another network namespace ({error})") from None
     return borrowed

@@ -36,6 +36,7 @@ def hook() -> tuple[str, str]:
     library.vrampool_torch_install.restype = ctypes.c_char_p
     library.vrampool_torch_outside_bytes.restype = ctypes.c_size_t
     library.vrampool_torch_outside_pinned_bytes.restype = ctypes.c_size_t
+    library.vrampool_torch_keep.restype = ctypes.c_void_p
     if failure := library.vrampool_torch_install(ctypes.c_void_p(_core.torch_hooks())):
         raise Error(f"its allocator could not be replaced: {failure.decode(errors='replace')}")
     _is_swapped = True
@@ -45,7 +46,7 @@ def hook() -> tuple[str, str]:
         _core.Cost.workspace,
         lambda device: torch.cuda.is_initialized() and torch._C._cuda_clearCublasWorkspaces(),
     )
-    sharing.take_over_pickling()
+    sharing.take_over_pickling(library)
     settings.keep_nccl_off_graph_buffers()
     # Warnings come last, since the program may have made them errors.
     settings.watch()

@@ -6,6 +6,7 @@
 #include "private_pools.hpp"
 #include "reports/history.hpp"
 #include "reports/shortage.hpp"
+#include "sent_blocks.hpp"
 
 namespace vrampool {
 namespace {
@@ -53,13 +54,18 @@ class PoolAllocator final : public ForwardingAllocator {
   }
 
   void raw_delete(void* block) override {
+    sent_.forget(block);  // graph trees free in this way, and must see it done
     // With caching off, the native allocator would pass even a private pool's block to cudaFree.
     if (caching_ || hooks_.block_at(block, true).start) return delete_owned(block);
     native_.raw_delete(block);
   }
 
   void delete_owned(void* block) {
-    if (!free_if_pooled(block)) delete_private_(block);
+    if (free_if_pooled(block)) return;
+    if (SentBlocks::Keeper keeper = sent_.forget(block))
+      *keeper = {block, block, delete_private_, c10::DeviceType::CUDA};
+    else
+      delete_private_(block);
   }
 
   // Graph trees from before install() hold storages with the native deleter, and accept only raw_deleter().
@@ -247,6 +253,7 @@ class PoolAllocator final : public ForwardingAllocator {
 
   PinnedAllocator& pinned() { return pinned_; }
   TorchBooks& books() { return books_; }
+  SentBlocks& sent() { return sent_; }
 
   // Gives back the native allocator's cache: dead graphs and MemPools, and what it had before install().
   void drain() {
@@ -390,6 +397,7 @@ class PoolAllocator final : public ForwardingAllocator {
   PrivatePools private_pools_;
   PinnedAllocator pinned_;
   TorchHistory history_;
+  SentBlocks sent_;
   std::once_flag started_;
   int device_count_ = 0;
   c10::DeleterFnPtr delete_private_ = nullptr;
@@ -422,6 +430,12 @@ size_t vrampool_torch_outside_bytes(int device) noexcept {
 size_t vrampool_torch_outside_pinned_bytes() noexcept { return vrampool::instance->pinned().outside(); }
 
 void vrampool_torch_adopt(c10::StorageImpl* storage) noexcept { vrampool::instance->adopt(*storage); }
+
+vrampool::SentBlocks::Keeper* vrampool_torch_keep(void* block) noexcept {
+  return new vrampool::SentBlocks::Keeper(vrampool::instance->sent().keep(block));
+}
+
+void vrampool_torch_let_go(vrampool::SentBlocks::Keeper* keeper) noexcept { delete keeper; }
 
 // Returns why it failed, having replaced nothing, or else null.
 const char* vrampool_torch_install(vrampool::TorchHooks* hooks) noexcept {

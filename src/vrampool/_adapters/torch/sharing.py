@@ -4,9 +4,11 @@ Only the three storage methods at the bottom of that way are replaced. So `reduc
 `rebuild_cuda_tensor` and their arguments are PyTorch's own, for servers to wrap and edit.
 """
 
+import ctypes
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -29,6 +31,7 @@ _NO_EVENT = bytes(64), False
 
 _redirecting = threading.Lock()
 _is_redirected = False
+_allocator: ctypes.CDLL | None = None  # none in a process that only receives
 
 
 class Handle(bytes):
@@ -45,7 +48,23 @@ class Handle(bytes):
         return Handle, (self[:],)
 
 
-def take_over_pickling() -> None:
+class _Keeper:
+    """Keeps a storage's present memory, which a resize would free."""
+
+    def __init__(self, storage: Any) -> None:
+        if _allocator and storage.resizable():
+            kept = ctypes.c_void_p(_allocator.vrampool_torch_keep(ctypes.c_void_p(storage.data_ptr())))
+            weakref.finalize(self, _let_go, _allocator, kept).atexit = False
+
+
+def _let_go(allocator: ctypes.CDLL, kept: ctypes.c_void_p) -> None:
+    if not _core.is_forked():
+        allocator.vrampool_torch_let_go(kept)
+
+
+def take_over_pickling(allocator: ctypes.CDLL | None = None) -> None:
+    global _allocator
+    _allocator = allocator
     _redirect_storage_methods()
     for kind in (torch.Tensor, torch.nn.Parameter):
         reduce = ForkingPickler._extra_reducers[kind]  # type: ignore[attr-defined]
@@ -91,7 +110,8 @@ def _share(natively: Callable[[Any], Any], storage: Any) -> Any:
         return storage.device.index, None, 0, 0, None, 0, None, None
 
     kind = bytes if _names_only_torch() else Handle
-    ticket = lender.lend(address, size, _current_stream(storage.device.index), None if is_whole else storage)
+    part = None if is_whole else lender.Part(storage, _Keeper(storage))
+    ticket = lender.lend(address, size, _current_stream(storage.device.index), part)
     # PyTorch's receiver knows a storage that it has open by its handle, so only the counter names the send.
     handle = kind(tickets.encode(ticket.for_any_send()))
     counter = _COUNTER_PREFIX + tickets.encode(ticket).hex().encode()

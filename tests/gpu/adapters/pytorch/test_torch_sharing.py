@@ -1,5 +1,6 @@
 """Tensors sent between processes. No receiver calls install() unless its test says so."""
 
+import itertools
 import json
 import pickle
 from multiprocessing.reduction import ForkingPickler
@@ -146,11 +147,13 @@ def test_a_storage_travels_as_json_to_a_receiver_that_has_installed(torch):
 
 def test_a_tensor_in_a_private_pool_is_not_reused_under_its_receiver(torch, child):
     pool = torch.cuda.MemPool()
-    for count in (100, 5 * MIB):  # a part of a segment, and a whole one
+    for count, is_resized in itertools.product((100, 5 * MIB), (False, True)):  # in a segment, and all of one
         with torch.cuda.use_mem_pool(pool):
             tensor = torch.ones(count, device="cuda")
         address = tensor.data_ptr()
         assert child(keep, "it", tensor) == [count]
+        if is_resized:
+            tensor.untyped_storage().resize_(0)
         del tensor
         with torch.cuda.use_mem_pool(pool):
             assert torch.zeros(count, device="cuda").data_ptr() != address
