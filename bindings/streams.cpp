@@ -42,6 +42,11 @@ void bind_streams(nb::module_& module) {
   });
   module.def("is_capturing",
              [](Stream stream) { return stream > kLegacyStream && process.driver().is_capturing(stream); });
+  module.def("is_idle", [](int device, Stream stream) {
+    Driver& driver = process.driver();
+    DeviceScope scope(driver, device);
+    return !meets_capture(stream, driver) && driver.is_idle(stream);
+  });
   module.def("order_streams", [](int device, Stream leader, Stream follower) {
     DeviceScope scope(process.driver(), device);
     order_streams(process.driver(), leader, follower);

@@ -158,6 +158,8 @@ class Driver {
                                     Stream stream) = 0;
   virtual void fill(Address start, size_t size, uint8_t value, Stream stream) = 0;
   virtual void synchronize(Stream stream) = 0;
+  // Unlike a new event, which takes a while to pass through even an idle stream, this answers at once.
+  virtual bool is_idle(Stream stream) = 0;
 
   virtual Event record_event(Stream stream) = 0;
   virtual void record_again(Event event, Stream stream) = 0;

@@ -3,6 +3,7 @@
 import pytest
 from support import MIB, Stream, holds_only
 
+from vrampool import _core
 from vrampool._adapters import heirs
 
 
@@ -53,4 +54,15 @@ def test_a_stream_with_another_handle_inherits_nothing(pool):
     destroy(first)
     heirs.after_creating(0, other.ptr)
     assert pool.allocate(8 * MIB, other.ptr).ptr != address
+    assert pool.allocate(8 * MIB, create().ptr).ptr == address
+
+
+def test_a_stream_whose_work_ended_after_its_destruction_passes_its_blocks_on(pool):
+    gate, first = Stream(held=True), create()
+    gate.fill(pool.allocate(8, gate), 1)
+    _core.order_streams(0, gate.ptr, first.ptr)
+    address = pool.allocate(8 * MIB, first.ptr).ptr
+    assert not _core.is_idle(0, first.ptr)
+    destroy(first)
+    gate.resume()
     assert pool.allocate(8 * MIB, create().ptr).ptr == address

@@ -18,7 +18,8 @@ def assert_books_agree(torch):
     reserved = sum(segment["total_size"] for segment in segments)
     assert reserved == torch.cuda.memory_reserved() == pool.reserved + pool.outside.get("torch", 0)
     assert sum(segment["allocated_size"] for segment in segments) == torch.cuda.memory_allocated()
-    assert len(segments) == stats["segment.all.current"]
+    # PyTorch itself does not count an expandable segment.
+    assert sum(not segment["is_expandable"] for segment in segments) == stats["segment.all.current"]
     for name in ("allocated_bytes", "reserved_bytes", "allocation", "segment"):
         now = stats[f"{name}.all.current"]
         assert now == stats[f"{name}.small_pool.current"] + stats[f"{name}.large_pool.current"], name

@@ -293,6 +293,13 @@ class CudaDriver final : public Driver {
     check(cu_.StreamSynchronize(as_stream(stream)), "cuStreamSynchronize");
   }
 
+  bool is_idle(Stream stream) override {
+    PushedContext pushed = contexts_.for_stream(stream);
+    CUresult result = cu_.StreamQuery(as_stream(stream));
+    if (result != CUDA_ERROR_NOT_READY) check(result, "cuStreamQuery");
+    return result == CUDA_SUCCESS;
+  }
+
   Event record_event(Stream stream) override { return events_.record(stream); }
   void record_again(Event event, Stream stream) override { events_.record_again(event, stream); }
   Event record_device_event() override { return events_.record_device(current_device()); }

@@ -133,6 +133,7 @@ class CudaLibrary {
   VRAMPOOL_CUDA(StreamCreate, 2000);
   VRAMPOOL_CUDA(StreamDestroy, 4000);
   VRAMPOOL_CUDA(StreamSynchronize, 2000);
+  VRAMPOOL_CUDA(StreamQuery, 2000);
   VRAMPOOL_CUDA(StreamGetCtx, 9020);
   VRAMPOOL_CUDA(StreamGetGreenCtx, 12040);
   VRAMPOOL_CUDA(StreamGetId, 12000);

@@ -251,6 +251,11 @@ void SimulatedDriver::synchronize(Stream stream) {
   wait_for(stream);
 }
 
+bool SimulatedDriver::is_idle(Stream stream) {
+  Lock lock = fallible_call();
+  return streams_.is_idle(stream, here());
+}
+
 void SimulatedDriver::wait_for(Stream stream) {
   Event event = streams_.record_event(stream, here());
   streams_.wait_on_host(event);

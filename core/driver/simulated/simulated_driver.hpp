@@ -63,6 +63,7 @@ class SimulatedDriver final : public Driver {
                             Stream stream) override;
   void fill(Address start, size_t size, uint8_t value, Stream stream) override;
   void synchronize(Stream stream) override;
+  bool is_idle(Stream stream) override;
   Event record_event(Stream stream) override;
   void record_again(Event event, Stream stream) override;
   Event record_device_event() override;

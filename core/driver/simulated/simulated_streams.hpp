@@ -43,6 +43,7 @@ class SimulatedStreams {
   void destroy(Context context);
   void hold(Stream stream, Context context, bool held);
   void queue(Stream stream, Context context, Work work);
+  bool is_idle(Stream stream, Context context) { return find(stream, context)->steps.empty(); }
 
   // Drops queued work that touches these addresses, as a violation: it would fault.
   void forbid(Address start, size_t size);

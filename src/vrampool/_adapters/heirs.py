@@ -16,7 +16,10 @@ class _Destroyed(NamedTuple):
     device: int
     handle: int
     key: int
-    end: _core.Mark
+    end: _core.Mark | None  # None if it had no work left
+
+    def has_finished(self) -> bool:
+        return self.end is None or self.end.has_finished()
 
 
 # One that drops out, or that the driver fails on, still gives its blocks back after a fence.
@@ -25,14 +28,15 @@ _destroyed: collections.deque[_Destroyed] = collections.deque(maxlen=64)
 
 def before_destroying(device: int, handle: int) -> None:
     with contextlib.suppress(Error):
-        end = _core.Mark(device, handle)  # first, since it refuses a stream that is capturing
+        # First, since a mark refuses a stream that is capturing.
+        end = None if _core.is_idle(device, handle) else _core.Mark(device, handle)
         _destroyed.append(_Destroyed(device, handle, _core.stream_key(handle), end))
 
 
 def after_creating(device: int, handle: int) -> None:
     with contextlib.suppress(Error, ValueError):  # the second if other threads pushed it out meanwhile
         for stream in _destroyed.copy():
-            if stream.handle == handle and stream.device == device and stream.end.has_finished():
+            if stream.handle == handle and stream.device == device and stream.has_finished():
                 _destroyed.remove(stream)
                 if _core.pass_blocks_on(device, stream.key, handle):
                     return

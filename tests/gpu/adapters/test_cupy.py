@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
-from support import MIB, run_python
+from support import GIB, MIB, run_python
 from support.endless import endless_stream
 
 import vrampool
@@ -180,16 +180,20 @@ def test_beside_an_endless_stream_uploads_neither_wait_nor_grow(cupy):
 
 
 def test_beside_an_endless_stream_a_new_stream_for_each_request_takes_no_new_memory(cupy):
+    handles = set()
+
     def serve(count):
         for number in range(count):
             with cupy.cuda.Stream(non_blocking=True):
+                handles.add(cupy.cuda.get_current_stream().ptr)
                 result = cupy.full(32 * MIB, number, "uint8") + 1
                 assert result[-1].item() == number + 1
 
     serve(2)
     with endless_stream():
-        serve(40)
-        assert vrampool.stats().peak_reserved <= 256 * MIB
+        serve(100)
+        # CuPy's own cache keeps up to three arrays for each handle that the driver deals out.
+        assert vrampool.stats().peak_reserved <= len(handles) * 100 * MIB <= GIB
 
 
 @pytest.mark.filterwarnings("ignore:Using synchronous transfer")
