@@ -14,7 +14,7 @@ struct PageRules {
   std::array<size_t, kZones> largest_page{kPageSize, 32 * kMiB, 64 * kMiB};
   // A page is at most such a share of its block or of the pool, whichever is more. That keeps the waste at a
   // peak near 1%, at any scale.
-  size_t pages_per_block = 48, pages_per_pool = 384;
+  size_t pages_per_block = 32, pages_per_pool = 384;
   // A program that is only loading, or that trims again and again, has this many in place of the pool's.
   size_t pages_in_a_hurry = 64;
   // Under a limit, or on a small card, a partly free page costs more than time.
