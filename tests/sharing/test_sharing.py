@@ -353,6 +353,16 @@ def test_a_drop_waits_for_every_stream_where_pytorch_would_close_a_segment(pool,
     assert buffer.read(8) == b"\7" * 8
 
 
+def test_a_drop_waits_for_every_stream_where_one_segment_could_not_hold_all_alike(pool, child):
+    *kept, buffer = (filled(pool, 8 * MIB, b"lent") for _ in range(3))
+    for number, block in enumerate(kept):
+        child(receive, lend(block), f"kept {number}")
+    child(receive, lend(buffer))
+    child(write_slowly_for, 0.2)
+    child(drop, "first")
+    assert buffer.read(8) == b"\7" * 8
+
+
 def write_slowly_for(seconds):
     write_slowly()
     threading.Timer(seconds, resume).start()
@@ -362,7 +372,11 @@ def lose_patience_soon():
     leases._PATIENCE = 0.1
 
 
-def test_a_stream_that_never_finishes_holds_up_no_drop_for_ever_and_keeps_no_packed_block(pool, child):
+def patience():
+    return leases._patience[0]
+
+
+def test_a_stream_that_never_finishes_holds_up_no_drop_for_ever_and_loses_no_block(pool, child):
     kept, large = filled(pool, 8, b"kept"), filled(pool, 16 * MIB, b"lent")
     child(lose_patience_soon)
     child(receive, lend(kept), "kept")
@@ -373,7 +387,8 @@ def test_a_stream_that_never_finishes_holds_up_no_drop_for_ever_and_keeps_no_pac
     for _ in range(20):
         child(open_unread, lend(filled(pool, 8, b"next")), "next")
         child(drop, "next")
-    eventually(lambda: pool.free_unused().pending == 16 * MIB)
+    assert pool.free_unused().pending == 16 * MIB + 20 * 512
+    assert child(patience) == 0.01
     child(resume)
     eventually(lambda: pool.stats().pending == 0)
 

@@ -19,8 +19,8 @@ from vrampool._sharing.exiting import at_any_exit
 _SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.05
 _MOMENT = 0.0002  # an idle device finishes a mark in less
 _PATIENCE = 10.0  # seconds, after which work is taken for one that may never finish
-# PyTorch packs tensors below each of these sizes together, and gives larger ones a segment each.
-_PACKED_BELOW = ((1 << 20) + 1, 10 << 20)
+# PyTorch packs tensors below each of these sizes into segments of the size beside it.
+_PACKED_BELOW, _SEGMENTS = ((1 << 20) + 1, 10 << 20), (2 << 20, 20 << 20, 0)
 
 
 @dataclass(eq=False)
@@ -28,9 +28,27 @@ class _Lease:
     holder: object  # dropping it gives the memory back
     device: int
     current_stream: Callable[[], int]
-    size_class: int
     graphs: _core.Graphs | None = None  # those that were being captured when it was dropped
-    is_packed_with_kept: bool = False  # then PyTorch would heed no stream but the current one
+
+
+class _Kept:
+    """The bytes that this process keeps from one sender, in each of PyTorch's classes of size."""
+
+    def __init__(self) -> None:
+        self._bytes = [0] * len(_SEGMENTS)
+
+    def __bool__(self) -> bool:
+        return any(self._bytes)
+
+    def add(self, size: int) -> None:
+        size_class = bisect.bisect(_PACKED_BELOW, size)
+        self._bytes[size_class] += size
+
+    def remove(self, size: int) -> bool:
+        """True if it fits into one segment with all the others of its class, and there are some."""
+        size_class = bisect.bisect(_PACKED_BELOW, size)
+        self._bytes[size_class] -= size
+        return 0 < self._bytes[size_class] <= _SEGMENTS[size_class] - size
 
 
 class Borrowed:
@@ -46,11 +64,10 @@ class Borrowed:
         current_stream: Callable[[], int],
     ) -> None:
         self.ptr, self.device = ptr, device
-        lease = _Lease(holder, device, current_stream, bisect.bisect(_PACKED_BELOW, size))
+        lease, kept = _Lease(holder, device, current_stream), _kept[sender, device]
         _leases.add(lease)
-        from_same_sender = _undropped[sender, device]
-        from_same_sender[lease.size_class].add(lease)
-        weakref.finalize(self, _drop, lease, from_same_sender).atexit = False
+        kept.add(size)
+        weakref.finalize(self, _drop, lease, size, kept).atexit = False
         _start()
         _give_back_dropped()
 
@@ -58,17 +75,17 @@ class Borrowed:
 class _Busy(NamedTuple):
     lease: _Lease
     mark: _core.Mark
-    due: float
 
 
 _leases: weakref.WeakSet[_Lease] = weakref.WeakSet()
-_undropped: defaultdict[Hashable, list[set[_Lease]]] = defaultdict(lambda: [set(), set(), set()])
+_kept: defaultdict[Hashable, _Kept] = defaultdict(_Kept)
 _dropped: deque[_Lease] = deque()
 _busy: queue.SimpleQueue[_Busy] = queue.SimpleQueue()
 _overdue: dict[int, _core.Mark] = {}  # by device
+_patience: dict[int, float] = {}  # likewise, once it has been outlasted
 
 
-def _drop(lease: _Lease, from_same_sender: list[set[_Lease]]) -> None:
+def _drop(lease: _Lease, size: int, kept: _Kept) -> None:
     """Waits where PyTorch does: programs count on it to tell the sender that it may write again.
 
     That is for the current stream, and for the whole device with the last tensor of a segment. Only the sizes
@@ -76,10 +93,7 @@ def _drop(lease: _Lease, from_same_sender: list[set[_Lease]]) -> None:
     """
     if _core.is_forked():
         return
-    alike = from_same_sender[lease.size_class]
-    alike.discard(lease)
-    lease.is_packed_with_kept = bool(alike) and lease.size_class < len(_PACKED_BELOW)
-    patience = 0 if lease.is_packed_with_kept else _PATIENCE if any(from_same_sender) else math.inf
+    patience = 0 if kept.remove(size) else _patience.get(lease.device, _PATIENCE) if kept else math.inf
     is_seen_to = False
     try:
         with contextlib.suppress(Error):
@@ -107,7 +121,6 @@ def _give_back_dropped() -> None:
             with contextlib.suppress(Error):
                 _core.notice_capture(lease.current_stream())
                 if lease.graphs is not None and lease.graphs.are_gone():
-                    lease.is_packed_with_kept = False  # its stream may not have been waited for
                     _give_back_after_work(lease, patience=0)
                     is_seen_to = True
         finally:
@@ -117,29 +130,25 @@ def _give_back_dropped() -> None:
 
 def _give_back_after_work(lease: _Lease, patience: float) -> None:
     began = time.monotonic()
-    busy = _Busy(lease, _core.Mark(lease.device, None), began + _PATIENCE)
+    device, busy = lease.device, _Busy(lease, _core.Mark(lease.device, None))
     if patience == math.inf:
         busy.mark.wait_on_host()
-    while not _give_back_if_due(busy):
+    while not _give_back_if_finished(busy):
         waited = time.monotonic() - began
-        if waited >= patience or _has_overdue_work(lease.device):
+        if patience == 0 or (device in _overdue and not _overdue[device].has_finished()):
+            return _busy.put(busy)
+        if waited >= patience:
+            # Work that waits for this very thread, as a posted receive may, would stall it at every step.
+            _overdue[device], _patience[device] = busy.mark, max(patience / 10, 5 * _MOMENT)
             return _busy.put(busy)
         if waited > _MOMENT:
             time.sleep(min(waited / 8, _LONGEST_NAP))
 
 
-def _has_overdue_work(device: int) -> bool:
-    return device in _overdue and not _overdue[device].has_finished()
-
-
-def _give_back_if_due(busy: _Busy) -> bool:
-    lease = busy.lease
+def _give_back_if_finished(busy: _Busy) -> bool:
     if not busy.mark.has_finished():
-        if time.monotonic() >= busy.due and not _has_overdue_work(lease.device):
-            _overdue[lease.device] = busy.mark
-        if not (lease.is_packed_with_kept and _has_overdue_work(lease.device)):
-            return False
-    lease.holder = None
+        return False
+    busy.lease.holder = None
     return True
 
 
@@ -153,7 +162,7 @@ def _watch_busy() -> None:
         nap = min(2 * nap, _LONGEST_NAP)
         busy += [_busy.get() for _ in range(_busy.qsize())]
         with contextlib.suppress(Error):
-            busy = [waiting for waiting in busy if not _give_back_if_due(waiting)]
+            busy = [waiting for waiting in busy if not _give_back_if_finished(waiting)]
 
 
 def _finish_work() -> None:
