@@ -66,9 +66,12 @@ bool replace_with_copy(Address start, size_t size) {
   return mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, as_pointer(start)) != MAP_FAILED;
 }
 
-bool can_spare(int descriptor) {
+// Large slabs are few, and cost the most where a fork keeps them in the common file.
+bool can_spare(int descriptor, size_t slab) {
+  constexpr size_t kLarge = 16 * kMiB;
   rlimit files{};
-  return getrlimit(RLIMIT_NOFILE, &files) == 0 && static_cast<rlim_t>(descriptor) < files.rlim_cur / 4;
+  return getrlimit(RLIMIT_NOFILE, &files) == 0 &&
+         static_cast<rlim_t>(descriptor) < files.rlim_cur / 4 * (slab < kLarge ? 1 : 3);
 }
 
 }  // namespace
@@ -85,7 +88,7 @@ struct HostPages::File {
 // A file of its own is better where it can be had, since that goes with the slab even after a fork.
 auto HostPages::find_room(size_t size) -> Slab {
   auto file = std::make_shared<File>();
-  if (file->descriptor < 0 || !can_spare(file->descriptor)) {
+  if (file->descriptor < 0 || !can_spare(file->descriptor, size)) {
     if (auto common = common_file_.lock())
       file = common;
     else if (file->descriptor >= 0)
