@@ -30,10 +30,11 @@ struct NativeCall {
   bool is_supplied = false;  // then the pool enforces the cap
   bool refuses_once = false;
   void* segment = nullptr;
-  size_t segment_size = 0;
+  size_t size = 0, segment_size = 0;
 
   // Throws WouldGrow.
-  void* run(caching::CUDAAllocator& native, size_t size, cudaStream_t stream) {
+  void* run(caching::CUDAAllocator& native, size_t bytes, cudaStream_t stream) {
+    size = bytes;
     auto restore = c10::make_scope_exit([outer = std::exchange(current, this)] { current = outer; });
     return native.raw_alloc_with_stream(size, stream);
   }
@@ -51,6 +52,11 @@ class BeforeNativeGrowth final : public c10::FreeMemoryCallback {
     c10::DeviceIndex device = c10::cuda::current_device();
     // Only a storage from before install() calls it without us, to resize. It can't ask the pool for room.
     if (!call) hooks_.trim_finished(device);
+    // Memory from elsewhere must not come on top of what the pool keeps unused, past the cap.
+    if (call && !call->is_supplied && books_.growth_passes_cap(device, call->size)) {
+      hooks_.is_idle(device);  // gives the last frees a moment to finish
+      hooks_.trim_finished(device);
+    }
     // It checks its cap next, still under its mutex.
     native_.setMemoryFraction(call && call->is_supplied ? 1 : books_.fraction_for_native(device), device);
     return false;
@@ -151,6 +157,10 @@ class PrivatePools {
     } catch (const c10::OutOfMemoryError&) {
       // It has its memory from elsewhere, and the pool may hold what it needs.
       if (!books_.cap_allows(device, size)) throw;
+      // The native allocator waits for the device, however long, before it fails beside a cache that large.
+      TorchUsage usage = hooks_.usage(device);
+      if (usage.reach.now - usage.bytes.now >= size && !hooks_.capture_is_open())
+        C10_CUDA_CHECK(cudaDeviceSynchronize());
       hooks_.trim();
       return take_with_segment({.is_supplied = is_supplied}, size, device, stream);
     }

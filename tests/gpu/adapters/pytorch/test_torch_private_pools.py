@@ -49,6 +49,16 @@ def test_expandable_segments_are_kept_under_the_cap_until_there_is_a_limit(torch
         captured(torch, lambda: take(torch, 200 * MIB))
 
 
+def test_memory_from_elsewhere_does_not_come_on_top_of_the_cache_past_the_cap(torch):
+    cap_at(torch, GIB)
+    allocator = users_allocator(torch)
+    private = torch.cuda.MemPool(allocator)
+    take(torch, 900 * MIB)
+    with torch.cuda.use_mem_pool(private):
+        kept = take(torch, 900 * MIB)
+    assert kept.nbytes <= torch.cuda.memory_reserved() <= GIB
+
+
 def test_a_segment_is_counted_once_and_outlives_its_first_tensor(torch, tmp_path):
     private, ordinary = torch.cuda.MemPool(), take(torch, 100 * MIB)
     with vrampool.record(tmp_path / "trace.csv"), torch.cuda.use_mem_pool(private):

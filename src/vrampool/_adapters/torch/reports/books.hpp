@@ -116,6 +116,11 @@ class TorchBooks {
     return hooks_.usage(device).bytes.now + size <= accounts_[device].cap_for_pool();
   }
 
+  bool growth_passes_cap(Device device, size_t size) {
+    std::lock_guard lock(mutex_);
+    return hooks_.usage(device).reach.now + size > accounts_[device].cap_for_pool();
+  }
+
   size_t outside(Device device) {
     std::lock_guard lock(mutex_);
     return std::max<int64_t>(accounts_[device].outside, 0);
