@@ -81,20 +81,22 @@ bool Reclaimer::wait_a_moment() {
   }
 }
 
-void Reclaimer::wait_at_most(std::chrono::milliseconds patience, SpinLock::Held& lock) {
+bool Reclaimer::wait_at_most(std::chrono::milliseconds patience, SpinLock::Held& lock) {
   constexpr std::chrono::microseconds kNap(50);
   auto until = std::chrono::steady_clock::now() + patience;
   Epoch everything = fences_.now();
+  if (wait_a_moment()) return true;
   // Work that outlasted one such wait is not waited for again. An open capture allows no fence.
-  if (wait_a_moment() || given_up_on_ > fences_.finished() || fences_.now() == everything) return;
+  if (given_up_on_ > fences_.finished() || fences_.now() == everything) return false;
   for (; fences_.finished() < everything; collect()) {
     if (std::chrono::steady_clock::now() > until) {
       given_up_on_ = everything;
-      return;
+      return false;
     }
     Unlocked unlocked(lock);
     std::this_thread::sleep_for(kNap);
   }
+  return true;
 }
 
 bool Reclaimer::has_streamless_wait() const {

@@ -49,8 +49,8 @@ class Reclaimer {
   }
   // For all queued work, but only as long as an idle device needs to say so. True if it has finished.
   bool wait_a_moment();
-  // For all queued work, of which some may never finish.
-  void wait_at_most(std::chrono::milliseconds patience, SpinLock::Held& lock);
+  // For all queued work, of which some may never finish. True if it has.
+  bool wait_at_most(std::chrono::milliseconds patience, SpinLock::Held& lock);
 
   // Each wait is false if there is nothing to wait for, or a capture is open. One on the host lets go of the
   // lock meanwhile, if given it.

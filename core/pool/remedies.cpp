@@ -118,7 +118,7 @@ void Pool::outgrow_slabs(size_t size, Lane& source) {
 Range* Pool::wait_rather_than_fail(Lock& lock, const Request& request, Lane& source) {
   size_t size = range_size(request);
   // A program that tries ever larger batches must get its error, whatever the streams are doing.
-  size_t free = setting_.is_device_memory() ? setting_.driver.memory().free : kSizeBound;
+  size_t free = setting_.is_device_memory() ? setting_.driver.memory().obtainable() : kSizeBound;
   if (request.size > budget_.headroom(request.owner, free)) return nullptr;
   Stream stream = request.stream.handle;
   bool has_own_lane = source.stream && !source.held,

@@ -3,6 +3,16 @@
 #include "pool/pool.hpp"
 
 namespace vrampool::core {
+namespace {
+
+// A library's own cache waits for the device only if it has a whole segment to give back. Nobody can say
+// whether it would have one now, so the wait has an end, which is later when more is at stake.
+std::chrono::seconds patience_for(size_t bytes) {
+  constexpr size_t kWorthOneSecond = 64 * kMiB, kMostSeconds = 30;
+  return std::chrono::seconds(std::min(1 + bytes / kWorthOneSecond, kMostSeconds));
+}
+
+}  // namespace
 
 void Pool::reserve(size_t bytes) {
   Lock lock(lock_);
@@ -62,13 +72,16 @@ void Pool::shrink(Lock& lock, size_t target, size_t floor, Trim how) {
   if (may_gain && how == Trim::to_floor) wait_as_a_cache_would(lock);
   if (may_gain && how == Trim::all) reclaimer_.wait_on_host(&lock, nullptr);
   if (may_gain) reclaimer_.settle();
+  // The driver would wait without end to free a slab, and hold up every thread meanwhile.
+  if (size_t slabs = may_gain && how != Trim::all ? arena_.supply().freeable_with_wait() : 0) {
+    bool is_idle = how == Trim::to_floor ? reclaimer_.wait_at_most(patience_for(slabs), lock)
+                                         : reclaimer_.wait_a_moment();
+    if (!is_idle) return;
+  }
   arena_.shrink(target, floor);
 }
 
-// A library's own cache waits for the device only if it has a whole segment to give back. Nobody can say
-// whether it would have one now, so the wait has an end, which is later when more is at stake.
 void Pool::wait_as_a_cache_would(Lock& lock) {
-  constexpr size_t kWorthOneSecond = 64 * kMiB, kMostSeconds = 30;
   arena_.lanes().release_dead_graphs(fences_.now());
   size_t pending = reclaimer_.pending(), step = arena_.growth_step();
   if (pending == 0) return;
@@ -77,8 +90,7 @@ void Pool::wait_as_a_cache_would(Lock& lock) {
   if (has_only_scraps)
     reclaimer_.wait_a_moment();
   else
-    reclaimer_.wait_at_most(std::chrono::seconds(std::min(1 + pending / kWorthOneSecond, kMostSeconds)),
-                            lock);
+    reclaimer_.wait_at_most(patience_for(pending), lock);
 }
 
 size_t Pool::headroom(Owner owner) {

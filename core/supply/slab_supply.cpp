@@ -10,8 +10,7 @@ Range* SlabSupply::obtain(const Need& need) {
   if ((roomy > need.size && grow(roomy, need.room)) || grow(need.size, need.room)) return reuse(need);
 
   // Each free slab is too small, or it would have served. Together they may make room for a larger one.
-  size_t before = reserved_, spare = 0;
-  for (const Range* slab : free_slabs()) spare += slab->size;
+  size_t before = reserved_, spare = freeable_with_wait();
   if (spare == 0 || need.size - std::min(need.size, spare) > need.room) return nullptr;
   if (kind_ == Kind::device && need.size > spare + driver_.uncounted().memory().obtainable()) return nullptr;
   shrink(0, 0);
@@ -41,6 +40,12 @@ std::vector<Range*> SlabSupply::free_slabs() {
   });
   std::ranges::stable_sort(found, std::greater(), &Range::size);
   return found;
+}
+
+size_t SlabSupply::freeable_with_wait() {
+  size_t bytes = 0;
+  for (const Range* slab : free_slabs()) bytes += slab->size;
+  return bytes;
 }
 
 // Freeing a slab synchronises the device, which would invalidate a capture.

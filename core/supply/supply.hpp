@@ -52,6 +52,8 @@ class Supply {
   virtual bool grow(size_t bytes, size_t room) = 0;
   // Gives clean memory back until at most `target` bytes are reserved, but never fewer than `floor`.
   virtual void shrink(size_t target, size_t floor) = 0;
+  // Bytes that could go back now, but only with a wait for all of the device's work.
+  virtual size_t freeable_with_wait() { return 0; }
 
   // The rest matters only where there are aliases and per-page access.
   virtual void take_apart(Range*, Lane&, Epoch) {}

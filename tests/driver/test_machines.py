@@ -92,6 +92,16 @@ def test_an_integrated_device_gives_what_the_page_cache_holds(mapping):
     run_on("machine.page_cache = 800 * MIB", code, VRAMPOOL_MAPPING=mapping)
 
 
+def test_an_integrated_device_waits_rather_than_fail_by_its_estimate():
+    code = """
+        pool, busy = vrampool.pool(), Stream(held=True)
+        with pool.allocate(256 * MIB, busy) as block:
+            simulator.fill(block.ptr, 1, 1, busy.ptr)
+        assert pool.allocate(960 * MIB, Stream()).nbytes == 960 * MIB
+    """
+    run_on("machine.page_cache = 512 * MIB", code)
+
+
 NO_PEERS = "machine.has_peer_access = False"
 PLAIN_COPY = """
         source, target = (vrampool.pool(device=device).allocate(MIB) for device in (0, 1))

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -152,6 +153,27 @@ def test_emptying_a_cache_does_not_wait_for_ever_and_gives_back_later(pool, star
     simulator.finish_all()
     pool._native.trim(_core.Trim.to_floor)
     assert pool.reserved == 4 * MIB
+
+
+def test_emptying_a_cache_waits_for_work_that_ends(pool):
+    slow = Stream(held=True)
+    with pool.allocate(8 * MIB, slow) as block:
+        slow.fill(block, 1)
+    threading.Timer(0.2, slow.resume).start()
+    pool._native.trim(_core.Trim.to_floor)
+    assert pool.reserved == 0
+
+
+@pytest.mark.parametrize("how", [_core.Trim.to_floor, _core.Trim.to_floor_no_wait])
+@pytest.mark.parametrize("kind", ["pinned", "managed"])
+def test_a_free_slab_is_kept_until_the_device_is_idle(endless, kind, how):
+    with clean_pool(kind) as pool:
+        pool.allocate(16 * MIB, Stream()).free()
+        pool._native.trim(how)
+        assert (endless.was_waited_for(), pool.reserved) == (False, 16 * MIB)
+        simulator.finish_all()
+        pool._native.trim(how)
+        assert pool.reserved == 0
 
 
 def test_a_request_that_no_wait_could_serve_fails_without_one(pool, endless):
