@@ -48,8 +48,14 @@ void Uses::mark(const Use& use) noexcept try {
   if (use.id.device >= 0) scope.emplace(driver_, use.id.device);
   captures_.unless_open([&] {
     if (meets_capture(use.handle, driver_)) return;
+    Progress& stream = streams_.at(use.id);
+    if (driver_.is_idle(use.handle)) {
+      stream.markers.clear();
+      stream.finished = serial_;
+      return;
+    }
     OwnedEvent event(driver_, driver_.record_event(use.handle));
-    streams_.at(use.id).markers.push_back({serial_, std::make_shared<OwnedEvent>(std::move(event))});
+    stream.markers.push_back({serial_, std::make_shared<OwnedEvent>(std::move(event))});
   });
 } catch (const std::exception&) {
 }
