@@ -17,7 +17,7 @@ from support.children import Child, drop, eventually, held
 
 import vrampool
 from vrampool import _core
-from vrampool._sharing import borrower, leases, lender, tickets
+from vrampool._sharing import borrower, drop_waits, lender, tickets
 
 
 def lend(buffer, offset=0, stream=0, owner=None):
@@ -369,11 +369,7 @@ def write_slowly_for(seconds):
 
 
 def lose_patience_soon():
-    leases._PATIENCE = 0.1
-
-
-def patience():
-    return leases._patience[0]
+    drop_waits._LIKELY = (0.01, 0.1)
 
 
 def test_a_stream_that_never_finishes_holds_up_no_drop_for_ever_and_loses_no_block(pool, child):
@@ -388,7 +384,6 @@ def test_a_stream_that_never_finishes_holds_up_no_drop_for_ever_and_loses_no_blo
         child(open_unread, lend(filled(pool, 8, b"next")), "next")
         child(drop, "next")
     assert pool.free_unused().pending == 16 * MIB + 20 * 512
-    assert child(patience) == 0.01
     child(resume)
     eventually(lambda: pool.stats().pending == 0)
 

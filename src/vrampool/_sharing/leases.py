@@ -1,8 +1,6 @@
 """Borrowed memory goes back once it is dropped, and the work that may use it has finished."""
 
-import bisect
 import contextlib
-import math
 import queue
 import threading
 import time
@@ -14,13 +12,10 @@ from typing import NamedTuple
 
 from vrampool import _core
 from vrampool._base.errors import Error
+from vrampool._sharing.drop_waits import Kept, Patience
 from vrampool._sharing.exiting import at_any_exit
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.05
-_MOMENT = 0.0002  # an idle device finishes a mark in less
-_PATIENCE = 10.0  # seconds, after which work is taken for one that may never finish
-# PyTorch packs tensors below each of these sizes into segments of the size beside it.
-_PACKED_BELOW, _SEGMENTS = ((1 << 20) + 1, 10 << 20), (2 << 20, 20 << 20, 0)
 
 
 @dataclass(eq=False)
@@ -29,26 +24,6 @@ class _Lease:
     device: int
     current_stream: Callable[[], int]
     graphs: _core.Graphs | None = None  # those that were being captured when it was dropped
-
-
-class _Kept:
-    """The bytes that this process keeps from one sender, in each of PyTorch's classes of size."""
-
-    def __init__(self) -> None:
-        self._bytes = [0] * len(_SEGMENTS)
-
-    def __bool__(self) -> bool:
-        return any(self._bytes)
-
-    def add(self, size: int) -> None:
-        size_class = bisect.bisect(_PACKED_BELOW, size)
-        self._bytes[size_class] += size
-
-    def remove(self, size: int) -> bool:
-        """True if it fits into one segment with all the others of its class, and there are some."""
-        size_class = bisect.bisect(_PACKED_BELOW, size)
-        self._bytes[size_class] -= size
-        return 0 < self._bytes[size_class] <= _SEGMENTS[size_class] - size
 
 
 class Borrowed:
@@ -78,22 +53,16 @@ class _Busy(NamedTuple):
 
 
 _leases: weakref.WeakSet[_Lease] = weakref.WeakSet()
-_kept: defaultdict[Hashable, _Kept] = defaultdict(_Kept)
+_kept: defaultdict[Hashable, Kept] = defaultdict(Kept)
 _dropped: deque[_Lease] = deque()
 _busy: queue.SimpleQueue[_Busy] = queue.SimpleQueue()
-_overdue: dict[int, _core.Mark] = {}  # by device
-_patience: dict[int, float] = {}  # likewise, once it has been outlasted
 
 
-def _drop(lease: _Lease, size: int, kept: _Kept) -> None:
-    """Waits where PyTorch does: programs count on it to tell the sender that it may write again.
-
-    That is for the current stream, and for the whole device with the last tensor of a segment. Only the sizes
-    can hint at which tensors would have shared one, so the wait has an end while any is kept.
-    """
+def _drop(lease: _Lease, size: int, kept: Kept) -> None:
+    """Waits where PyTorch does: programs count on it to tell the sender that it may write again."""
     if _core.is_forked():
         return
-    patience = 0 if kept.remove(size) else _patience.get(lease.device, _PATIENCE) if kept else math.inf
+    patience = kept.remove(size, lease.device)
     is_seen_to = False
     try:
         with contextlib.suppress(Error):
@@ -121,28 +90,19 @@ def _give_back_dropped() -> None:
             with contextlib.suppress(Error):
                 _core.notice_capture(lease.current_stream())
                 if lease.graphs is not None and lease.graphs.are_gone():
-                    _give_back_after_work(lease, patience=0)
+                    _give_back_after_work(lease, patience=None)
                     is_seen_to = True
         finally:
             if not is_seen_to:
                 _dropped.append(lease)
 
 
-def _give_back_after_work(lease: _Lease, patience: float) -> None:
-    began = time.monotonic()
-    device, busy = lease.device, _Busy(lease, _core.Mark(lease.device, None))
-    if patience == math.inf:
-        busy.mark.wait_on_host()
-    while not _give_back_if_finished(busy):
-        waited = time.monotonic() - began
-        if patience == 0 or (device in _overdue and not _overdue[device].has_finished()):
-            return _busy.put(busy)
-        if waited >= patience:
-            # Work that waits for this very thread, as a posted receive may, would stall it at every step.
-            _overdue[device], _patience[device] = busy.mark, max(patience / 10, 5 * _MOMENT)
-            return _busy.put(busy)
-        if waited > _MOMENT:
-            time.sleep(min(waited / 8, _LONGEST_NAP))
+def _give_back_after_work(lease: _Lease, patience: Patience | None) -> None:
+    busy = _Busy(lease, _core.Mark(lease.device, None))
+    if patience:
+        patience.wait_for(busy.mark)
+    if not _give_back_if_finished(busy):
+        _busy.put(busy)
 
 
 def _give_back_if_finished(busy: _Busy) -> bool:
