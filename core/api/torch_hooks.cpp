@@ -124,6 +124,10 @@ class Hooks final : public TorchHooks {
     for_each_device_pool([](Pool& pool) { pool.trim(Pool::Trim::to_floor); });
   }
 
+  size_t pending_above_floor(int device) override {
+    return process.pool(Kind::device, device).pending_above_floor();
+  }
+
   void trim_finished(int device) override {
     if (Pool* pool = existing_pool(device)) pool->trim(Pool::Trim::to_floor_no_wait);
   }

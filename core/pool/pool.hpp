@@ -56,6 +56,8 @@ class Pool {
     to_floor_no_wait,  // only what has finished
   };
   void trim(Trim how);
+  // The most that a trim could gain by a wait.
+  size_t pending_above_floor();
   // The most that one more block of this owner could have.
   size_t headroom(Owner owner);
   // Lets a peer's kernels reach present and future blocks.

@@ -81,15 +81,14 @@ bool Reclaimer::wait_a_moment() {
   }
 }
 
-bool Reclaimer::wait_at_most(std::chrono::milliseconds patience, SpinLock::Held& lock) {
+bool Reclaimer::wait_until(std::chrono::steady_clock::time_point deadline, SpinLock::Held& lock) {
   constexpr std::chrono::microseconds kNap(50);
-  auto until = std::chrono::steady_clock::now() + patience;
   Epoch everything = fences_.now();
   if (wait_a_moment()) return true;
   // Work that outlasted one such wait is not waited for again. An open capture allows no fence.
   if (given_up_on_ > fences_.finished() || fences_.now() == everything) return false;
   for (; fences_.finished() < everything; collect()) {
-    if (std::chrono::steady_clock::now() > until) {
+    if (std::chrono::steady_clock::now() > deadline) {
       given_up_on_ = everything;
       return false;
     }
@@ -97,6 +96,16 @@ bool Reclaimer::wait_at_most(std::chrono::milliseconds patience, SpinLock::Held&
     std::this_thread::sleep_for(kNap);
   }
   return true;
+}
+
+bool Reclaimer::wait_for_idle_device(std::chrono::steady_clock::time_point deadline, SpinLock::Held& lock) {
+  // On a card that other processes use, even an idle device's event waits for its turn.
+  constexpr std::chrono::milliseconds kTurn(10);
+  for (;;) {
+    auto began = std::chrono::steady_clock::now();
+    if (!wait_until(deadline, lock)) return false;
+    if (std::chrono::steady_clock::now() - began < kTurn) return true;
+  }
 }
 
 bool Reclaimer::has_streamless_wait() const {

@@ -50,7 +50,9 @@ class Reclaimer {
   // For all queued work, but only as long as an idle device needs to say so. True if it has finished.
   bool wait_a_moment();
   // For all queued work, of which some may never finish. True if it has.
-  bool wait_at_most(std::chrono::milliseconds patience, SpinLock::Held& lock);
+  bool wait_until(std::chrono::steady_clock::time_point deadline, SpinLock::Held& lock);
+  // Also for the work that other threads queue meanwhile.
+  bool wait_for_idle_device(std::chrono::steady_clock::time_point deadline, SpinLock::Held& lock);
 
   // Each wait is false if there is nothing to wait for, or a capture is open. One on the host lets go of the
   // lock meanwhile, if given it.

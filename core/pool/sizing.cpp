@@ -69,12 +69,13 @@ void Pool::shrink(Lock& lock, size_t target, size_t floor, Trim how) {
   Recount recount{*this};
   // cuDNN's autotuner empties the cache again and again: don't stall it when there is nothing to gain.
   bool may_gain = budget_.ledger.reserved > std::max(budget_.ledger.in_use, floor);
+  auto began = std::chrono::steady_clock::now();
   if (may_gain && how == Trim::to_floor) wait_as_a_cache_would(lock);
   if (may_gain && how == Trim::all) reclaimer_.wait_on_host(&lock, nullptr);
   if (may_gain) reclaimer_.settle();
   // The driver would wait without end to free a slab, and hold up every thread meanwhile.
-  if (size_t slabs = may_gain && how != Trim::all ? arena_.supply().freeable_with_wait() : 0) {
-    bool is_idle = how == Trim::to_floor ? reclaimer_.wait_at_most(patience_for(slabs), lock)
+  if (size_t slabs = may_gain && how != Trim::all ? arena_.supply().freeable_with_wait(floor) : 0) {
+    bool is_idle = how == Trim::to_floor ? reclaimer_.wait_for_idle_device(began + patience_for(slabs), lock)
                                          : reclaimer_.wait_a_moment();
     if (!is_idle) return;
   }
@@ -90,7 +91,13 @@ void Pool::wait_as_a_cache_would(Lock& lock) {
   if (has_only_scraps)
     reclaimer_.wait_a_moment();
   else
-    reclaimer_.wait_at_most(patience_for(pending), lock);
+    reclaimer_.wait_until(std::chrono::steady_clock::now() + patience_for(pending), lock);
+}
+
+size_t Pool::pending_above_floor() {
+  Lock lock(lock_);
+  size_t reserved = budget_.ledger.reserved;
+  return std::min(reclaimer_.pending(), reserved - std::min(reserved, budget_.floor));
 }
 
 size_t Pool::headroom(Owner owner) {

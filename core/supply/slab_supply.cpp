@@ -10,7 +10,7 @@ Range* SlabSupply::obtain(const Need& need) {
   if ((roomy > need.size && grow(roomy, need.room)) || grow(need.size, need.room)) return reuse(need);
 
   // Each free slab is too small, or it would have served. Together they may make room for a larger one.
-  size_t before = reserved_, spare = freeable_with_wait();
+  size_t before = reserved_, spare = freeable_with_wait(0);
   if (spare == 0 || need.size - std::min(need.size, spare) > need.room) return nullptr;
   if (kind_ == Kind::device && need.size > spare + driver_.uncounted().memory().obtainable()) return nullptr;
   shrink(0, 0);
@@ -42,9 +42,10 @@ std::vector<Range*> SlabSupply::free_slabs() {
   return found;
 }
 
-size_t SlabSupply::freeable_with_wait() {
+size_t SlabSupply::freeable_with_wait(size_t floor) {
   size_t bytes = 0;
-  for (const Range* slab : free_slabs()) bytes += slab->size;
+  for (const Range* slab : free_slabs())
+    if (reserved_ - bytes - slab->size >= floor) bytes += slab->size;
   return bytes;
 }
 

@@ -22,7 +22,7 @@ class SlabSupply final : public Supply {
   Range* obtain(const Need& need) override;
   bool grow(size_t bytes, size_t room) override;
   void shrink(size_t target, size_t floor) override;
-  size_t freeable_with_wait() override;
+  size_t freeable_with_wait(size_t floor) override;
 
  private:
   std::vector<Range*> free_slabs();

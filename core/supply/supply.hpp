@@ -53,7 +53,7 @@ class Supply {
   // Gives clean memory back until at most `target` bytes are reserved, but never fewer than `floor`.
   virtual void shrink(size_t target, size_t floor) = 0;
   // Bytes that could go back now, but only with a wait for all of the device's work.
-  virtual size_t freeable_with_wait() { return 0; }
+  virtual size_t freeable_with_wait(size_t /*floor*/) { return 0; }
 
   // The rest matters only where there are aliases and per-page access.
   virtual void take_apart(Range*, Lane&, Epoch) {}

@@ -176,6 +176,18 @@ def test_a_free_slab_is_kept_until_the_device_is_idle(endless, kind, how):
         assert pool.reserved == 0
 
 
+def test_emptying_a_cache_of_slabs_does_not_wait_for_a_stream_that_starts_meanwhile(pool, start_endless):
+    slow, started = Stream(held=True), []
+    with clean_pool("pinned") as pinned, pool.allocate(8, slow) as block:
+        pinned.allocate(16 * MIB, Stream()).free()
+        slow.fill(block, 1)
+        timer = threading.Timer(0.2, lambda: (started.append(start_endless()), slow.resume()))
+        timer.start()
+        pinned._native.trim(_core.Trim.to_floor)
+        timer.join()
+        assert (started[0].was_waited_for(), pinned.reserved) == (False, 16 * MIB)
+
+
 def test_a_request_that_no_wait_could_serve_fails_without_one(pool, endless):
     pool.limit = "100MiB"
     stream, other = Stream(), Stream()

@@ -158,8 +158,7 @@ class PrivatePools {
       // It has its memory from elsewhere, and the pool may hold what it needs.
       if (!books_.cap_allows(device, size)) throw;
       // The native allocator waits for the device, however long, before it fails beside a cache that large.
-      TorchUsage usage = hooks_.usage(device);
-      if (usage.reach.now - usage.bytes.now >= size && !hooks_.capture_is_open())
+      if (hooks_.pending_above_floor(device) >= size && !hooks_.capture_is_open())
         C10_CUDA_CHECK(cudaDeviceSynchronize());
       hooks_.trim();
       return take_with_segment({.is_supplied = is_supplied}, size, device, stream);

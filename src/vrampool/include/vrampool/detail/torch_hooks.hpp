@@ -64,6 +64,8 @@ class TorchHooks {
   // The most that one more block could have.
   virtual size_t headroom(int device) = 0;
   virtual void trim() = 0;
+  // The most that trim() would gain if it waited for longer.
+  virtual size_t pending_above_floor(int device) = 0;
   // Gives back what has finished, and waits for nothing.
   virtual void trim_finished(int device) = 0;
   virtual void trim_pinned() = 0;
