@@ -62,8 +62,8 @@ SAFETY_CHECKS = {
     ),
     "a block returns to its own stream": (
         "reclaimer.cpp",
-        "if (uses.bytes() > 0) uses",
-        "if (false) uses",
+        "if (uses.bytes() == 0) return;",
+        "return;",
         "without bound",
     ),
     "no page twice in a block": ("aliases.cpp", "one.end() > next.start", "one.end() == next.size", "twice"),

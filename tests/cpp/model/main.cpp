@@ -3,6 +3,7 @@
 // failing for every N, once and for good.
 #include <cstdio>
 #include <cstdlib>
+#include <ctime>
 #include <map>
 
 #include "endless.hpp"
@@ -21,8 +22,19 @@ void* operator new(size_t size, const std::nothrow_t&) noexcept try {
 [[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
 [[gnu::noinline]] void operator delete(void* memory, size_t) noexcept { std::free(memory); }
 
-// The pool sleeps to let the driver's thread tell of dead graphs. Here there is no such thread.
-extern "C" int nanosleep(const timespec*, timespec*) { return 0; }
+// Nothing happens while the pool waits here, since there is no other thread. So time is made up, which also
+// keeps every run the same: a look at the clock takes 100 us, and a sleep a second.
+static int64_t nanoseconds = 0;
+constexpr int64_t kSecond = 1'000'000'000;
+extern "C" int nanosleep(const timespec*, timespec*) {
+  nanoseconds += kSecond;
+  return 0;
+}
+extern "C" int clock_gettime(clockid_t, timespec* now) noexcept {
+  nanoseconds += 100'000;
+  *now = {nanoseconds / kSecond, nanoseconds % kSecond};
+  return 0;
+}
 
 namespace model {
 namespace {
