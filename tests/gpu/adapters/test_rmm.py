@@ -79,7 +79,7 @@ def test_beside_an_endless_stream_it_neither_waits_nor_grows():
                 rmm.DeviceBuffer(size=32 * MIB, stream=stream)
                 resource.deallocate(resource.allocate(32 * MIB, stream), 32 * MIB, DEFAULT_STREAM)
                 DEFAULT_STREAM.synchronize()
-            assert vrampool.stats().peak_reserved <= 64 * MIB
+            assert vrampool.stats().peak_reserved <= 64 * MIB, vrampool.stats()
     """)
 
 
