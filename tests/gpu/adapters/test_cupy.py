@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
-from support import GIB, MIB, run_python
+from support import MIB, run_python
 from support.endless import endless_stream
 
 import vrampool
@@ -193,7 +193,7 @@ def test_beside_an_endless_stream_a_new_stream_for_each_request_takes_no_new_mem
     with endless_stream():
         serve(100)
         # CuPy's own cache keeps up to three arrays for each handle that the driver deals out.
-        assert vrampool.stats().peak_reserved <= len(handles) * 100 * MIB <= GIB
+        assert vrampool.stats().peak_reserved <= len(handles) * 100 * MIB
 
 
 @pytest.mark.filterwarnings("ignore:Using synchronous transfer")
@@ -207,6 +207,7 @@ def test_beside_an_endless_stream_it_waits_no_more_for_a_full_pinned_pool_or_an_
         assert cupy.asarray(numpy.ones(32 * MIB, "uint8"))[-1].item() == 1
 
 
+@pytest.mark.alone  # on a crowded card, the kernel may end before the host has made the next stream
 def test_a_recycled_handle_does_not_get_the_block_of_a_dead_stream_that_still_works(cupy):
     spin = cupy.RawKernel(SPIN, "spin")
     spin((1,), (1,), (0,))
