@@ -46,6 +46,13 @@ if(NOT DEFINED CMAKE_INTERPROCEDURAL_OPTIMIZATION)
   set_target_properties(vrampool PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${can_optimise_across_files})
 endif()
 
+# Every process under `vrampool run` loads this, so it must not bring the C++ runtime along.
+add_library(vrampool_preload MODULE preload/preload.cpp)
+target_compile_options(vrampool_preload PRIVATE ${warnings} -O2 -fno-exceptions)
+target_link_options(vrampool_preload PRIVATE LINKER:--as-needed
+                    "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/preload/versions.map")
+target_link_libraries(vrampool_preload PRIVATE ${CMAKE_DL_LIBS})
+
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
@@ -57,4 +64,4 @@ set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 
 install(TARGETS _core LIBRARY DESTINATION vrampool)
 # A wheel can't hold links, so there is no libvrampool.so: link with -l:libvrampool.so.1.
-install(TARGETS vrampool LIBRARY DESTINATION vrampool/lib NAMELINK_SKIP)
+install(TARGETS vrampool vrampool_preload LIBRARY DESTINATION vrampool/lib NAMELINK_SKIP)

@@ -47,7 +47,7 @@ bench: site
 build/python.id: DESCRIBE = $(PYTHON) tools/environment.py describe
 build/wheel.id: DESCRIBE = $(if $(WHEEL),cksum "$(WHEEL)",true)
 build/sources.id: DESCRIBE = echo "$$SKBUILD_CMAKE_DEFINE"; \
-  find pyproject.toml CMakeLists.txt core bindings src -type f ! -name '*.pyc' -exec cksum {} + | sort
+  find pyproject.toml CMakeLists.txt core bindings preload src -type f ! -name '*.pyc' -exec cksum {} + | sort
 build/python.id build/wheel.id build/sources.id: always
 	@mkdir -p build
 	@{ $(DESCRIBE); } > $@.new

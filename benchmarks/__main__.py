@@ -20,6 +20,7 @@ from .sections import (
     calls,
     changing_sizes,
     churn,
+    driver,
     drop_in,
     host_memory,
     recording,
@@ -35,6 +36,7 @@ SECTIONS = {
     "arrays": arrays.run,
     "host": host_memory.run,
     "thrust": thrust.run,
+    "driver": driver.run,
     "traces": traces.run,
     "workloads": whole_programs.run,
     "recording": recording.run,
@@ -44,7 +46,7 @@ SECTIONS = {
     "sizes": changing_sizes.run,
     "scale": scale.run,
 }
-LIBRARIES = ("vrampool", "torch", "cupy", "rmm", "transformers", "peft", "torchvision")
+LIBRARIES = ("vrampool", "torch", "cupy", "rmm", "jax", "transformers", "peft", "torchvision")
 SETTINGS = ("VRAMPOOL_", "TORCH_CUDNN_")  # variables that change the figures
 
 

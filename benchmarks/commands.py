@@ -11,6 +11,7 @@ from pathlib import Path
 from .report import Failure, tail
 
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+VRAMPOOL_RUN = (sys.executable, "-m", "vrampool", "run")
 
 
 def output_of(command: Sequence[object], timeout: float = 180, **environment: str) -> str:

@@ -1,6 +1,7 @@
 """drop_in.py ALLOCATOR [CHECK...]: what PyTorch and CuPy users expect to keep working.
 
-ALLOCATOR is native, expandable, async, rmm or vrampool. Every check runs in a process of its own, on a GPU.
+ALLOCATOR is native, expandable, async, rmm, vrampool or everything, which is vrampool with that option.
+Every check runs in a process of its own, on a GPU.
 """
 
 # ruff: noqa: PT018  (these are not pytest tests)
@@ -215,12 +216,20 @@ def run_checks(allocator: str, names: list[str]) -> dict[str, Outcome]:
     return outcomes | {name: run(allocator, name) for name in names if name in ALONE}
 
 
+def install(allocator: str) -> None:
+    if allocator == "everything":
+        import vrampool
+
+        vrampool.install("driver", everything=True)  # named, so that it raises if it is left out
+    peers.install("vrampool" if allocator == "everything" else allocator)
+
+
 def main() -> None:
     allocator, *names = sys.argv[1:] or [""]
-    if allocator not in peers.ALL or set(names) - {*CHECKS, "--child"}:
+    if allocator not in (*peers.ALL, "everything") or set(names) - {*CHECKS, "--child"}:
         sys.exit(f"{__doc__}CHECK is one of {', '.join(CHECKS)}.")
     if "--child" in names:
-        peers.install(allocator)
+        install(allocator)
         import cupy
         import torch
 

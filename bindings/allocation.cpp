@@ -26,7 +26,7 @@ class Allocation {
           handle, pool_.kind == Kind::pinned ? process.current_device() : pool_.device);
     kept_ = std::move(owner);
     // Host memory waits for its own stream too, which can so have its event at the free.
-    if (pool_.kind != Kind::device && tracked_.context == 0)
+    if (pool_.kind != Kind::device && is_primary_context(tracked_.context))
       pool_->record_stream(start_, {handle, StreamRef::Life::outlasting}, Match::start);
   }
 

@@ -45,6 +45,11 @@ inline StreamRef stream_of(std::optional<Stream> handle, bool lasting = false) {
 
 inline nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
+// A name from C need not be UTF-8.
+inline nb::object as_text(const std::string& name) {
+  return as_bytes(name).attr("decode")("utf-8", "backslashreplace");
+}
+
 std::string find_line(bool may_take_gil);
 void set_python_error(const Error& error);
 
@@ -59,6 +64,7 @@ void bind_observers(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_cupy_hook(nb::module_& module);
 void bind_pressure(nb::module_& module);
+void bind_watch(nb::module_& module);
 void bind_simulator(nb::module_& module);
 
 }  // namespace vrampool::python

@@ -199,13 +199,6 @@ void bind_cupy_hook(nb::module_& module) {
     return (std::exchange(hook->has_freed, hook->has_freed & ~bit) & bit) != 0;
   });
   module.def("become", become);
-
-  static auto key = [](Stream handle) { return key_of(stream_of(handle), process.driver()); };
-  module.def("stream_key", key);
-  module.def("pass_blocks_on", [](int device, StreamKey destroyed, Stream heir) {
-    Pool* pool = process.existing_pool(Kind::device, device);
-    return pool && pool->pass_blocks_on(destroyed, key(heir));
-  });
 }
 
 }  // namespace vrampool::python

@@ -39,6 +39,7 @@ void bind_process(nb::module_& module) {
     environment::wants_simulated_device();
     environment::wants_slabs();
     environment::wants_guards();
+    environment::allows_watch();
     environment::device_limit(0);
     environment::pinned_limit(0);
   });
@@ -119,5 +120,6 @@ NB_MODULE(_core, module) {
   bind_dlpack(module);
   bind_cupy_hook(module);
   bind_pressure(module);
+  bind_watch(module);
   bind_simulator(module);
 }

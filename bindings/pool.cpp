@@ -8,11 +8,6 @@ std::optional<size_t> none_if_unlimited(size_t limit) {
   return limit == kNoLimit ? std::nullopt : std::optional(limit);
 }
 
-// A name from C need not be UTF-8.
-nb::object as_text(const std::string& name) {
-  return as_bytes(name).attr("decode")("utf-8", "backslashreplace");
-}
-
 nb::dict statistics_of(PoolName pool) {
   Statistics now;
   wait_without_gil([&] { now = pool->statistics(); });
@@ -27,17 +22,6 @@ nb::dict statistics_of(PoolName pool) {
   fields["by_library"] = by_library;
   fields["driver_calls"] = now.driver_calls;
   return fields;
-}
-
-// Makes no driver call, so it is safe at exit.
-nb::tuple peaks_of(PoolName pool) {
-  Ledger ledger;
-  wait_without_gil([&] { pool->with_ledger([&](const Ledger& now) { ledger = now; }); });
-  nb::dict by_library;
-  for (size_t owner = 0; owner < process.owners.count(); ++owner)
-    if (const Usage& usage = ledger.by_owner[owner]; usage.blocks_ever > 0)
-      by_library[as_text(process.owners.name(static_cast<Owner>(owner)))] = usage.peak_bytes;
-  return nb::make_tuple(ledger.peak_reserved, ledger.peak_in_use, by_library);
 }
 
 PoolName name_of(const Pool& pool) { return {pool.setting().kind, pool.setting().device}; }
@@ -55,7 +39,6 @@ void bind_pool(nb::module_& module) {
       .value("to_floor_no_wait", Pool::Trim::to_floor_no_wait);
 
   module.def("pool", [](Kind kind, int device) { return name_of(process.pool(kind, device)); }, WithoutGil());
-  module.def("peaks", peaks_of);
   module.def("existing_pools", [] {
     std::vector<PoolName> names;
     process.for_each_pool([&](Pool& pool) { names.push_back(name_of(pool)); });

@@ -1,5 +1,6 @@
 // Streams, events, copies and captures, for the Python side to order its own work with.
 #include "bindings.hpp"
+#include "process/heirs.hpp"
 #include "transfer/access_order.hpp"
 #include "transfer/copy.hpp"
 #include "transfer/mark.hpp"
@@ -42,11 +43,8 @@ void bind_streams(nb::module_& module) {
   });
   module.def("is_capturing",
              [](Stream stream) { return stream > kLegacyStream && process.driver().is_capturing(stream); });
-  module.def("is_idle", [](int device, Stream stream) {
-    Driver& driver = process.driver();
-    DeviceScope scope(driver, device);
-    return !meets_capture(stream, driver) && driver.is_idle(stream);
-  });
+  module.def("after_creating_stream", heirs::after_creating);
+  module.def("before_destroying_stream", heirs::before_destroying);
   module.def("order_streams", [](int device, Stream leader, Stream follower) {
     DeviceScope scope(process.driver(), device);
     order_streams(process.driver(), leader, follower);

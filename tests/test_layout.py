@@ -42,7 +42,9 @@ CPP_ORDER = [
     "core/process",
     "core/transfer",
     "core/sharing",
+    "core/intercept",
     "core/api",
+    "preload",
     "bindings",
     "src/vrampool/_adapters/torch",
 ]
@@ -94,7 +96,7 @@ def cpp_folder(path):
 
 
 PYTHON_FILES = files_in(["src/vrampool"], {".py", ".pyi"})
-CPP_FILES = files_in(["core", "bindings", "src"], CPP_SUFFIXES)
+CPP_FILES = files_in(["core", "bindings", "preload", "src"], CPP_SUFFIXES)
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,8 @@ bool insists_on_pages() { return variable("VRAMPOOL_MAPPING") == "pages"; }
 
 bool wants_guards() { return is_second_choice("VRAMPOOL_DEBUG", "0", "1"); }
 
+bool allows_watch() { return !is_second_choice("VRAMPOOL_INTERCEPT", "1", "0"); }
+
 size_t device_limit(size_t device_memory) {
   return size_variable("VRAMPOOL_LIMIT", VRAMPOOL_NO_LIMIT, device_memory);
 }

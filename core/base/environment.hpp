@@ -14,6 +14,7 @@ size_t simulated_memory();
 bool wants_slabs();
 bool insists_on_pages();
 bool wants_guards();
+bool allows_watch();
 size_t device_limit(size_t device_memory);
 size_t pinned_limit(size_t host_memory);
 

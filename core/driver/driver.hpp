@@ -61,6 +61,10 @@ struct PointerInfo {
   Address range_start = 0;  // of the driver's allocation, or of what was registered
 };
 
+// Primary and green contexts share a number, which changes when any of them ends. 0 never ends.
+constexpr uint32_t kFirstPrimaryNumber = 1u << 31;
+constexpr bool is_primary_context(uint32_t number) { return number == 0 || number >= kFirstPrimaryNumber; }
+
 // As a location for managed memory, beside the devices' numbers.
 constexpr int kHost = -1;
 
@@ -104,7 +108,7 @@ class Driver {
   // primary context, or none. From then on fences cover that context, as they do one whose stream's id is
   // asked for. Within a DeviceScope, a default stream is still that of the caller's context.
   virtual uint32_t notice_context() = 0;
-  // For whoever keeps a stream's handle, which dies with its context. 0 if that is never destroyed.
+  // For whoever keeps a stream's handle, which dies with its context.
   virtual uint32_t context_of(Stream stream) = 0;
   virtual bool context_is_alive(uint32_t context) = 0;
 

@@ -16,7 +16,7 @@ using Owner = uint8_t;
 // Names are only ever added, so reading needs no lock.
 class Owners {
  public:
-  static constexpr size_t kMost = 256;
+  static constexpr size_t kMost = 256, kLongestName = 100;
 
   size_t count() const { return count_.load(std::memory_order_acquire); }
   const std::string& name(Owner owner) const { return names_[owner]; }
@@ -41,10 +41,10 @@ class Owners {
 
   // Such an owner puts off cuMemFree, and its wait for the device. So nobody else waits for its frees.
   std::array<std::atomic<bool>, kMost> waits_by_itself{};
+  // Such an owner's blocks stand in for the driver's, which no graph keeps once they are freed.
+  std::array<std::atomic<bool>, kMost> is_watched{};
 
  private:
-  static constexpr size_t kLongestName = 100;
-
   std::mutex mutex_;
   std::string names_[kMost] = {"c"};
   std::atomic<size_t> count_ = 1;

@@ -28,6 +28,63 @@ void Captures::untrack(KeptStream stream) {
   if (--tracked_[stream].count == 0) tracked_.erase(stream);
 }
 
+void Captures::begin_watched(Stream stream, int device, uintptr_t context,
+                             const std::function<bool()>& begin) {
+  auto capture = std::make_shared<Capture>();
+  capture->device = device;
+  capture->first_stream = stream;
+  capture->thread = std::this_thread::get_id();
+  capture->context = context;
+  std::lock_guard lock(mutex_);
+  open_.reserve(open_.size() + 1);
+  if (!begin()) return;
+  open_.push_back(capture);
+  alert_ = has_seen_any_ = true;
+  capture->id = driver_.capture_id(stream);
+}
+
+void Captures::end_watched(Stream stream, bool destroys_stream, const std::function<void()>& end) {
+  std::unique_lock lock(mutex_);
+  auto found = std::ranges::find_if(open_, [&](const auto& capture) {
+    return capture->is_watched() && capture->first_stream == stream &&
+           (stream != kPerThreadStream || capture->thread == std::this_thread::get_id());
+  });
+  if (found == open_.end()) return lock.unlock(), end();
+  // Most captures hold none of the pool's memory, and their graphs are left as they are.
+  if (found->use_count() > 1) {
+    try {
+      if (driver_.capture_id(stream) == 0)
+        (*found)->graph_is_gone = true;
+      else
+        driver_.when_graph_is_gone(stream, [capture = *found] { capture->graph_is_gone = true; });
+    } catch (const std::exception&) {
+      // Its blocks stay out of reach, which is safe.
+    }
+  }
+  end();
+  if (destroys_stream || !driver_.is_capturing(stream)) open_.erase(found);
+  update_alert();
+}
+
+void Captures::end_watched_in(uintptr_t ended_context) {
+  std::lock_guard lock(mutex_);
+  std::erase_if(open_, [&](const auto& capture) {
+    return capture->is_watched() && capture->context == ended_context && (capture->graph_is_gone = true);
+  });
+  update_alert();
+}
+
+void Captures::await_those_of_other_threads() {
+  constexpr int kMostMilliseconds = 100;
+  auto is_of_another = [](const auto& capture) {
+    return capture->is_watched() && capture->thread != std::this_thread::get_id();
+  };
+  for (int waited = 0; waited < kMostMilliseconds; ++waited) {
+    if (std::lock_guard lock(mutex_); std::ranges::none_of(open_, is_of_another)) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
 std::shared_ptr<Capture> Captures::notice(StreamRef stream, int device) {
   std::lock_guard lock(mutex_);
   return find_or_join(stream, device);
@@ -81,6 +138,7 @@ bool Captures::any_is_open() {
 
 void Captures::drop_ended() {
   std::erase_if(open_, [&](const std::shared_ptr<Capture>& capture) {
+    if (capture->is_watched()) return false;
     DeviceScope scope(driver_, capture->device);
     if (driver_.is_capturing(capture->witness)) {
       // A lasting stream may be in its next capture by now. 0 is one that is invalidated, but still open.
@@ -97,7 +155,7 @@ void Captures::drop_ended() {
     announcement.was_due |= capturing || announcement.thread == std::this_thread::get_id();
     return announcement.was_due && !capturing;
   });
-  alert_ = !open_.empty() || !announced_.empty();
+  update_alert();
 }
 
 }  // namespace vrampool::core

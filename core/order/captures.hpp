@@ -21,6 +21,11 @@ struct Capture {
   // Tells when the capture ends, and can't die under us: a lasting stream in it, or our own, joined to it.
   Stream witness = 0;
   std::atomic<bool> graph_is_gone = false;
+  // Where the driver's calls are watched, it needs no witness. These two tell whose it is.
+  std::thread::id thread;
+  uintptr_t context = 0;
+
+  bool is_watched() const { return witness == 0; }
 };
 using CaptureList = std::vector<std::shared_ptr<Capture>>;
 
@@ -46,6 +51,14 @@ class Captures {
   // context is destroyed.
   KeptStream track(Stream stream, int device);
   void untrack(KeptStream stream);
+
+  // For the watch on the driver's calls. Each makes the program's own call, while no fence can begin.
+  // `begin` says whether it succeeded.
+  void begin_watched(Stream stream, int device, uintptr_t context, const std::function<bool()>& begin);
+  void end_watched(Stream stream, bool destroys_stream, const std::function<void()>& end);
+  void end_watched_in(uintptr_t ended_context);
+  // A library that traces a few calls has done so in a moment, and then memory can move again.
+  void await_those_of_other_threads();
 
   // The capture that the stream is in, if any.
   std::shared_ptr<Capture> notice(StreamRef stream, int device);
@@ -85,6 +98,7 @@ class Captures {
 
   std::shared_ptr<Capture> find_or_join(StreamRef stream, int device);
   bool any_is_open();
+  void update_alert() { alert_ = !open_.empty() || !announced_.empty(); }
   void drop_ended();
 
   Driver& driver_;

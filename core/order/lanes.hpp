@@ -21,6 +21,7 @@ class Lanes {
   Lane parked, streamless;
 
   Lane& of_stream(StreamKey key);
+  bool has(StreamKey key) const { return streams_.contains(key); }
   // Gives the lane of a destroyed stream, whose work has finished, to one that has none yet. False if not.
   bool pass_on(StreamKey destroyed, StreamKey heir);
   // The lane of one stream within one capture.

@@ -27,6 +27,7 @@ bool Pool::free_carefully(Address start, StreamRef stream, bool has_looked_for_c
     return free_carefully(start, stream, true);
   }
 
+  if (setting_.owners.is_watched[block->owner]) open.clear();
   Lane* lane = arena_.lane_held_for(block, ordered, std::move(open));
   if (!lane && !ordered) lane = lane_for_unordered(block, stream, seen);
   bool awaits_uses = !lane && !ordered;

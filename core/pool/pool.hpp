@@ -31,6 +31,12 @@ class Pool {
     Lock lock(lock_);
     return arena_.lanes().pass_on(destroyed, heir);
   }
+  bool has_lane_for(StreamKey stream) { return Lock(lock_), arena_.lanes().has(stream); }
+  // Slabs die with the primary context that made them. Pages belong to none.
+  bool has_slabs_of(int device) {
+    Lock lock(lock_);
+    return arena_.has_supply() && !setting_.maps_pages && arena_.context_device() == device;
+  }
   std::optional<Block> block_at(Address address, Match match);
   std::vector<Block> blocks_of(Owner owner);
 
@@ -55,7 +61,7 @@ class Pool {
     to_floor,          // a library's empty_cache
     to_floor_no_wait,  // only what has finished
   };
-  void trim(Trim how);
+  void trim(Trim how, size_t enough = SIZE_MAX);
   // The most that a trim could gain by a wait.
   size_t pending_above_floor();
   // The most that one more block of this owner could have.
@@ -76,6 +82,8 @@ class Pool {
     Lock lock(lock_);
     return action(budget_.ledger);
   }
+  // For an exiting process, whose lock a signal may have caught. The figures may be a moment apart.
+  const Ledger& unlocked_ledger() const { return budget_.ledger; }
 
  private:
   using Lock = SpinLock::Held;

@@ -53,11 +53,12 @@ void Pool::set_limit(size_t bytes) {
   budget_.floor = std::min(budget_.floor, floor);
 }
 
-void Pool::trim(Trim how) {
+void Pool::trim(Trim how, size_t enough) {
   if (how != Trim::to_floor_no_wait) loans_.settle.load()();
   Lock lock(lock_);
   if (how == Trim::all) reclaimer_.await_dying_graphs(lock);
-  shrink(lock, 0, how == Trim::all ? 0 : budget_.floor, how);
+  size_t reserved = budget_.ledger.reserved;
+  shrink(lock, reserved - std::min(reserved, enough), how == Trim::all ? 0 : budget_.floor, how);
   if (how == Trim::all) budget_.floor = 0;
   lock.unlock();
   if (how != Trim::to_floor_no_wait) loans_.settle.load()();

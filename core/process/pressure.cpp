@@ -46,7 +46,7 @@ size_t Pressure::reclaim(const Demand& demand) {
 // Libraries free and query in ways that a capture forbids, and a graph may still use their workspaces.
 bool Pressure::is_safe(Cost cost) const {
   if (cost == Cost::workspace) return !process_.has_seen_a_capture();
-  return cost == Cost::garbage || !process_.capture_is_open();
+  return cost == Cost::garbage ? !spares_garbage : !process_.capture_is_open();
 }
 
 size_t Pressure::spare_on(int device) const {

@@ -37,6 +37,9 @@ class Pressure {
  public:
   explicit Pressure(Process& process) : process_(process) {}
 
+  // Set while a library's own call to the driver is served. Finalisers may need the locks that it holds.
+  static inline thread_local bool spares_garbage = false;
+
   // A provider is never destroyed, since another thread may be asking it.
   void add(Provider& provider);
   void remove(Provider& provider);

@@ -108,6 +108,25 @@ Pool& Process::find_or_make(Kind kind, int device) {
   return *pool;
 }
 
+void Process::replace(Pool& dead) {
+  PoolSetting setting = dead.setting();
+  setting.limit = dead.limit();
+  std::lock_guard lock(mutex_);
+  for (size_t owner = 0; owner < owners.count(); ++owner)
+    for (Block block : dead.blocks_of(static_cast<Owner>(owner))) dead_blocks_.insert(block.start);
+  has_dead_blocks_ = true;
+  auto* fresh = new Pool(setting);
+  for (Observer* observer : observers_) dead.remove_observer(*observer), fresh->add_observer(*observer);
+  auto swap = [&](std::atomic<Pool*>& entry) { entry == &dead ? void(entry = fresh) : void(); };
+  std::ranges::for_each(pools_, swap);
+  std::ranges::for_each(table_[static_cast<int>(setting.kind)], swap);
+  dead_pools_.push_back(&dead);
+}
+
+bool Process::forget_dead_block(Address start) {
+  return has_dead_blocks_ && (std::lock_guard(mutex_), dead_blocks_.erase(start));
+}
+
 PoolSetting Process::setting_for(Kind kind, int device) {
   Driver& driver = *driver_;
   size_t capacity = kind == Kind::pinned ? environment::host_memory() : driver.total_memory(device);
@@ -200,6 +219,7 @@ void Process::limit_devices(const std::string& text) {
 }
 
 size_t Process::reclaim(int device, size_t bytes, Cost dearest) {
+  process.captures().await_those_of_other_threads();
   return process.pressure.reclaim({device, bytes, dearest, true});
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <set>
 
 #include "base/environment.hpp"
 #include "pool/pool.hpp"
@@ -60,7 +61,7 @@ class Process {
   [[gnu::always_inline]] bool free(Address start, StreamRef stream = kOwnStream) {
     for (size_t index = 0; Pool* pool = pools_[index].load(std::memory_order_acquire); ++index)
       if (pool->free(start, stream)) return true;
-    return start == 0 || forked_;
+    return start == 0 || forked_ || forget_dead_block(start);
   }
   bool record_stream(Address address, StreamRef stream, Match match);
   struct Found {
@@ -74,6 +75,9 @@ class Process {
 
   // A size or a percentage for every device pool, present and future. If one refuses, none changes.
   void limit_devices(const std::string& text);
+
+  // Puts an empty pool in the place of one whose slabs have died. Its blocks may still be freed, once.
+  void replace(Pool& dead);
 
   // Of every pool, present and future. A forked child has no observers.
   void add_observer(Observer& observer);
@@ -90,6 +94,7 @@ class Process {
   static constexpr int kKinds = 3;
 
   Pool& find_or_make(Kind kind, int device);
+  [[gnu::cold]] bool forget_dead_block(Address start);
   PoolSetting setting_for(Kind kind, int device);
   void connect_peers(Pool& pool);
   std::unique_ptr<Driver> open_driver();
@@ -107,6 +112,9 @@ class Process {
   std::vector<Observer*> observers_;
   bool simulated_ = false;
   std::optional<std::string> device_limit_;
+  std::vector<Pool*> dead_pools_;  // a loan may still point to one
+  std::set<Address> dead_blocks_;
+  std::atomic<bool> has_dead_blocks_ = false;
 };
 
 extern Process& process;

@@ -9,39 +9,39 @@ namespace {
 
 std::atomic<Lender*> the_lender;
 
-bool is_same_user(int socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
-}
-
 }  // namespace
 
-Lender::Lender(const std::vector<int>& listeners)
-    : Provider(Cost::cache), listeners_(listeners.begin(), listeners.end()) {}
-
 Lender& Lender::start(const std::vector<int>& listeners) {
+  std::vector<Descriptor> owned(listeners.begin(), listeners.end());
   process.driver();
-  if (the_lender) refuse("this process has a lender already");
-  std::unique_ptr<Lender> lender(new Lender(listeners));
-  std::thread(&Lender::listen, lender.get()).detach();
-  the_lender = lender.release();
-  process.pressure.add(*the_lender);
-  return *the_lender;
+  static Lender* lender = [] {
+    the_lender = new Lender;
+    process.pressure.add(*the_lender);
+    return the_lender.load();
+  }();
+  std::thread(&Lender::listen, lender, std::move(owned)).detach();
+  return *lender;
 }
 
 std::optional<Ticket> Lender::lend(Address start, size_t size, Stream stream, uint64_t part) {
   std::optional<Ticket> ticket = sends.add(start, size, stream, part);
-  if (ticket)
-    process.pool(Kind::device, static_cast<int>(ticket->device)).settle_loans_with([] {
-      the_lender.load()->settle();
-    });
+  if (ticket) settle_for(process.pool(Kind::device, static_cast<int>(ticket->device)));
   return ticket;
 }
 
-void Lender::listen() {
+Ticket Lender::offer(const Loan& loan) {
+  settle_for(loan.pool());
+  return {
+      static_cast<uint64_t>(loan.pool().setting().device), loan.tag, loan.block.start, loan.block.size, 0, 0};
+}
+
+void Lender::settle_for(Pool& pool) {
+  pool.settle_loans_with([] { the_lender.load()->settle(); });
+}
+
+void Lender::listen(std::vector<Descriptor> listeners) {
   std::vector<pollfd> watched{{has_released_, POLLIN, 0}};
-  for (int listener : listeners_) watched.push_back({listener, POLLIN, 0});
+  for (int listener : listeners) watched.push_back({listener, POLLIN, 0});
   for (;;) {
     try {
       checked(poll(watched.data(), watched.size(), -1), "poll");

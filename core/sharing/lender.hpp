@@ -16,20 +16,23 @@ class Lender final : Provider {
 
   // As Sends::add.
   std::optional<Ticket> lend(Address start, size_t size, Stream stream, uint64_t part);
+  // Good for as long as the block lives. It neither keeps the block, nor orders the receiver's work.
+  Ticket offer(const Loan& loan);
 
  private:
-  explicit Lender(const std::vector<int>& listeners);
+  Lender() : Provider(Cost::cache) {}
+
+  static void settle_for(Pool& pool);
 
   bool give(const Demand&) override { return settle(), true; }
   // Hears what has been given back, and waits a bounded time for released pages to be unmapped.
   void settle();
-  void listen();
+  void listen(std::vector<Descriptor> listeners);
   void admit(int listener);
   static void note_released(int device, uint64_t serial) noexcept;
   // Returns the accounts.
   std::vector<std::shared_ptr<Account>> recall_released();
 
-  std::vector<Descriptor> listeners_;
   std::mutex mutex_;
   std::list<std::shared_ptr<Account>> accounts_;
 

@@ -1,14 +1,20 @@
 // Keeps a block from reuse while another process may use it.
 #pragma once
 
+#include <sys/random.h>
+
 #include "process/process.hpp"
+#include "sharing/wire.hpp"
 
 namespace vrampool::core {
 
 class Loan {
  public:
-  // Of the live block at this address. Unless it has a tag already, it takes this one.
-  static std::optional<Loan> begin(Pool& pool, Address inside, LoanTag tag) {
+  // Of the live block at this address.
+  static std::optional<Loan> begin(Pool& pool, Address inside) {
+    // Random, so that a ticket for one block tells nothing of another's.
+    LoanTag tag;
+    checked(static_cast<int>(getrandom(&tag, sizeof tag, 0)), "getrandom");
     auto lent = pool.begin_loan(inside, tag);
     return lent ? std::optional(Loan(pool, lent->first, lent->second)) : std::nullopt;
   }

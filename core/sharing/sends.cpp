@@ -1,16 +1,11 @@
 #include "sharing/sends.hpp"
 
-#include <sys/random.h>
-
 namespace vrampool::core {
 
 std::optional<Ticket> Sends::add(Address start, size_t size, Stream stream, uint64_t part) {
   auto found = process.find(start, Match::inside);
   if (!found || found->pool->setting().kind != Kind::device) return std::nullopt;
-  // Random, so that a ticket for one block tells nothing of another's.
-  LoanTag tag;
-  checked(static_cast<int>(getrandom(&tag, sizeof tag, 0)), "getrandom");
-  std::optional<Loan> loan = Loan::begin(*found->pool, found->block.start, tag);
+  std::optional<Loan> loan = Loan::begin(*found->pool, found->block.start);
   if (!loan || !loan->covers(start, size)) return std::nullopt;
 
   int device = found->pool->setting().device;

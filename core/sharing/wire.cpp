@@ -79,6 +79,12 @@ int checked(int result, const char* call) {
   fail_sharing(std::string(call) + " failed: " + std::strerror(errno));
 }
 
+bool is_same_user(int connected_socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(connected_socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+}
+
 bool send_message(int socket, const Message& message, Milliseconds patience) {
   Header header{message.verb, static_cast<uint32_t>(message.words.size()), message.number};
   iovec parts[] = {

@@ -97,6 +97,8 @@ constexpr Milliseconds kForever(-1), kNoTime(0);
 // Throws unless a system call's result is 0 or more.
 int checked(int result, const char* call);
 
+bool is_same_user(int connected_socket);
+
 // False if the socket stayed full.
 bool send_message(int socket, const Message& message, Milliseconds patience = kForever);
 // None if nothing came in time, or a signal did.

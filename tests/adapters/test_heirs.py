@@ -4,17 +4,16 @@ import pytest
 from support import MIB, Stream, holds_only
 
 from vrampool import _core
-from vrampool._adapters import heirs
 
 
 def create(**options):
     stream = Stream(**options)
-    heirs.after_creating(0, stream.ptr)
+    _core.after_creating_stream(stream.ptr)
     return stream
 
 
 def destroy(stream):
-    heirs.before_destroying(0, stream.ptr)
+    _core.before_destroying_stream(stream.ptr)
     stream.destroy()
 
 
@@ -52,7 +51,7 @@ def test_a_stream_with_another_handle_inherits_nothing(pool):
     first, other = create(), Stream()
     address = pool.allocate(8 * MIB, first.ptr).ptr
     destroy(first)
-    heirs.after_creating(0, other.ptr)
+    _core.after_creating_stream(other.ptr)
     assert pool.allocate(8 * MIB, other.ptr).ptr != address
     assert pool.allocate(8 * MIB, create().ptr).ptr == address
 
@@ -62,7 +61,7 @@ def test_a_stream_whose_work_ended_after_its_destruction_passes_its_blocks_on(po
     gate.fill(pool.allocate(8, gate), 1)
     _core.order_streams(0, gate.ptr, first.ptr)
     address = pool.allocate(8 * MIB, first.ptr).ptr
-    assert not _core.is_idle(0, first.ptr)
+    assert not _core.Mark(0, first.ptr).has_finished()
     destroy(first)
     gate.resume()
     assert pool.allocate(8 * MIB, create().ptr).ptr == address

@@ -15,8 +15,11 @@ struct Caller {
   CUcontext context = nullptr;
   uint32_t number = 0;
   int device = 0;
+  bool starts_none = false;
 };
 thread_local Caller caller;
+
+constexpr int kNothingEntered = -1;
 
 }  // namespace
 
@@ -38,6 +41,7 @@ SeparateContext::SeparateContext(const CudaLibrary& cu, CUcontext context, uint6
 }
 
 bool SeparateContext::is_alive() const {
+  std::lock_guard lock(mutex);
   unsigned long long id = 0;
   unsigned version = 0;
   return !means_gone(cu_.CtxGetApiVersion(handle, &version)) && !means_gone(cu_.CtxGetId(handle, &id)) &&
@@ -65,12 +69,53 @@ bool Contexts::is_in_use(int device) {
   return primary_is_active(device) || std::ranges::count(separate(), device, &SeparateContext::device) > 0;
 }
 
+bool Contexts::is_alone(int device) const {
+  for (int other = 0; other < static_cast<int>(primaries_.size()); ++other)
+    if (other != device && primary_is_active(other)) return false;
+  return !has_seen_others_;
+}
+
+CUcontext Contexts::let_go(int device) {
+  CUcontext context = primaries_.at(device).exchange(nullptr);
+  if (context) cu_.DevicePrimaryCtxRelease(device);
+  return context;
+}
+
+void Contexts::note_end(int device) {
+  ++lives_.at(device);
+  ++primary_number_;
+  only_context_ = nullptr;
+}
+
+void Contexts::without_context(const std::function<void()>& action) {
+  CUcontext current = nullptr;
+  cu_.CtxGetCurrent(&current);
+  struct Restore {
+    const CudaLibrary& cu;
+    CUcontext popped;
+    ~Restore() {
+      caller.starts_none = false;
+      if (popped) cu.CtxPushCurrent(popped);
+    }
+  } restore{cu_, nullptr};
+  // The driver fails most calls of a thread whose context has ended.
+  unsigned version = 0;
+  if (current && SeparateContext::means_gone(cu_.CtxGetApiVersion(current, &version)))
+    cu_.CtxPopCurrent(&restore.popped);
+  caller.starts_none = true;
+  action();
+}
+
+bool Contexts::is_in_scope() { return caller.open_scopes > 0; }
+
 int Contexts::enter(int device) {
+  if (caller.starts_none && !primary_is_active(device)) [[unlikely]]
+    return kNothingEntered;
   CUcontext context = primary(device), current = nullptr;
   cu_.CtxGetCurrent(&current);
   if (caller.open_scopes == 0) {
     Known known = current ? notice(current) : Known{};
-    caller = {0, known.number ? current : nullptr, known.number, known.device};
+    caller = {0, known.number ? current : nullptr, known.number, known.device, caller.starts_none};
   }
   // Programs count on their first allocation leaving a context current, as cudaMalloc does.
   if (device == 0 && !current) cu_.CtxSetCurrent(context);
@@ -82,6 +127,7 @@ int Contexts::enter(int device) {
 }
 
 void Contexts::leave(int token) noexcept {
+  if (token == kNothingEntered) return;
   auto mode = static_cast<CUstreamCaptureMode>(token);
   cu_.ThreadExchangeStreamCaptureMode(&mode);
   CUcontext context = nullptr;
@@ -113,8 +159,8 @@ CUcontext Contexts::context_of(CUstream stream) {
   return context;
 }
 
-uint32_t Contexts::separate_number_of(CUstream stream) {
-  if (!has_seen_others_) return 0;
+uint32_t Contexts::number_of(CUstream stream) {
+  if (!has_seen_others_) return primary_number_;
   // A capturing stream must not be asked, and is most likely of its caller's context.
   CUstreamCaptureStatus status{};
   CUcontext context = nullptr;
@@ -123,7 +169,12 @@ uint32_t Contexts::separate_number_of(CUstream stream) {
   else
     context = context_of(stream);
   SeparatePtr found = as_separate(context);
-  return found ? found->number : 0;
+  return found ? found->number : primary_number_.load();
+}
+
+bool Contexts::is_alive(uint32_t number) {
+  if (number >= kFirstPrimaryNumber) return number == primary_number_;
+  return std::ranges::count(separate(), number, &SeparateContext::number) > 0;
 }
 
 CUcontext Contexts::of_caller() const {

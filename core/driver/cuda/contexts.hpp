@@ -46,6 +46,7 @@ class SeparateContext {
   // Runs the call with this context current, unless it is gone.
   template <class Call>
   CUresult run(Call call) const {
+    std::lock_guard lock(mutex);
     if (!is_alive()) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
     PushedContext pushed(cu_, handle);
     CUresult result = pushed.result ? pushed.result : call();
@@ -56,6 +57,8 @@ class SeparateContext {
   const CUcontext handle;
   const uint32_t number;
   const int device;
+  // Held during each of our calls on it, and by the watch while the program destroys it.
+  mutable std::recursive_mutex mutex;
 
  private:
   const CudaLibrary& cu_;
@@ -66,11 +69,25 @@ using SeparatePtr = std::shared_ptr<const SeparateContext>;
 
 class Contexts {
  public:
-  Contexts(const CudaLibrary& cu, int devices) : cu_(cu), primaries_(static_cast<size_t>(devices)) {}
+  Contexts(const CudaLibrary& cu, int devices)
+      : cu_(cu), primaries_(static_cast<size_t>(devices)), lives_(primaries_.size()) {}
 
   // Creates it if need be.
   CUcontext primary(int device);
   bool is_in_use(int device);
+  bool primary_is_active(int device) const;
+  // Whether nothing but this device's primary context is known to run.
+  bool is_alone(int device) const;
+
+  // Drops our hold on a primary context, ahead of a call that may end it. Returns it, or null if we had none.
+  CUcontext let_go(int device);
+  // Our events and streams have gone with it.
+  void note_end(int device);
+  uint32_t life_of(int device) const { return lives_[device].load(std::memory_order_acquire); }
+  // Meanwhile this thread's scopes start no context. Pages can be given back without one.
+  void without_context(const std::function<void()>& action);
+  // Whether this thread is in a DeviceScope, and so may hold a pool's lock.
+  static bool is_in_scope();
 
   // As Driver's.
   int enter(int device);
@@ -95,8 +112,9 @@ class Contexts {
   }
   // Null for a primary or green context.
   SeparatePtr as_separate(CUcontext context) { return context ? notice(context).separate.lock() : nullptr; }
-  // 0 for a stream of a primary or green context.
-  uint32_t separate_number_of(CUstream stream);
+  // As Driver's context_of() and context_is_alive().
+  uint32_t number_of(CUstream stream);
+  bool is_alive(uint32_t number);
   // Those that were noticed, and are not known to be gone.
   std::vector<SeparatePtr> separate();
 
@@ -114,7 +132,6 @@ class Contexts {
   Known notice(CUcontext context);
   Known examine(CUcontext context, uint64_t id);
   bool is_primary(CUcontext context) const;
-  bool primary_is_active(int device) const;
   bool is_green() const;
 
   const CudaLibrary& cu_;
@@ -123,6 +140,8 @@ class Contexts {
   std::atomic<bool> has_seen_others_ = false;
   std::atomic<uint64_t> seen_streams_[kSeenStreams] = {};  // by id, so that their contexts are asked for once
   std::vector<std::atomic<CUcontext>> primaries_;
+  std::vector<std::atomic<uint32_t>> lives_;  // how often each has ended
+  std::atomic<uint32_t> primary_number_ = kFirstPrimaryNumber;
 
   std::recursive_mutex mutex_;
   std::map<std::pair<CUcontext, uint64_t>, Known> known_;  // with their ids, since handles are recycled

@@ -1,6 +1,9 @@
 // The driver table of a real GPU.
+#include "driver/cuda/cuda_driver.hpp"
+
 #include <unistd.h>
 
+#include <set>
 #include <vector>
 
 #include "base/environment.hpp"
@@ -61,9 +64,14 @@ class CudaDriver final : public Driver {
   }
 
   uint32_t notice_context() override { return contexts_.notice_caller(); }
-  uint32_t context_of(Stream stream) override { return contexts_.separate_number_of(as_stream(stream)); }
-  bool context_is_alive(uint32_t context) override {
-    return std::ranges::count(contexts_.separate(), context, &SeparateContext::number) > 0;
+  uint32_t context_of(Stream stream) override { return contexts_.number_of(as_stream(stream)); }
+  bool context_is_alive(uint32_t context) override { return contexts_.is_alive(context); }
+
+  Contexts& contexts() { return contexts_; }
+  bool is_slab(Address start) { return std::lock_guard(slabs_mutex_), slabs_.contains(start); }
+  void forget_dead_slabs() {
+    std::lock_guard lock(slabs_mutex_);
+    std::erase_if(slabs_, [&](Address start) { return !locate(start).kind; });
   }
 
   bool can_reach(int device, int peer) override {
@@ -178,7 +186,7 @@ class CudaDriver final : public Driver {
     CUevent event = nullptr;
     if (cu_.EventCreate(&event, CU_EVENT_DISABLE_TIMING | CU_EVENT_INTERPROCESS)) return {};
     if (CUipcEventHandle handle{}; cu_.IpcGetEventHandle(&handle, event) == CUDA_SUCCESS)
-      return {reinterpret_cast<Event>(event), {handle.reserved, sizeof handle.reserved}};
+      return {events_.adopt(event), {handle.reserved, sizeof handle.reserved}};
     cu_.EventDestroy(event);
     return {};
   }
@@ -188,7 +196,7 @@ class CudaDriver final : public Driver {
     bytes.copy(handle.reserved, sizeof handle.reserved);
     CUevent event = nullptr;
     check(cu_.IpcOpenEventHandle(&event, handle), "cuIpcOpenEventHandle");
-    return reinterpret_cast<Event>(event);
+    return events_.adopt(event);
   }
 
   Address allocate_slab(Kind kind, size_t size) override {
@@ -198,11 +206,16 @@ class CudaDriver final : public Driver {
       check(cu_.MemAllocManaged(&start, size, CU_MEM_ATTACH_GLOBAL), "cuMemAllocManaged");
     else
       check(cu_.MemAlloc(&start, size), "cuMemAlloc");
+    std::lock_guard lock(slabs_mutex_);
+    slabs_.insert(start);
     return start;
   }
 
   void free_slab(Kind kind, Address start, size_t) override {
-    if (kind != Kind::pinned) return check(cu_.MemFree(start), "cuMemFree");
+    if (kind != Kind::pinned) {
+      (std::lock_guard(slabs_mutex_), slabs_.erase(start));
+      return check(cu_.MemFree(start), "cuMemFree");
+    }
     if (!host_pages_.owns(start))
       return check(cu_.MemFreeHost(reinterpret_cast<void*>(start)), "cuMemFreeHost");
     unlock_pages(start);
@@ -354,6 +367,7 @@ class CudaDriver final : public Driver {
   void check(CUresult result, const char* call) const { cu_.check(result, call); }
 
   int count_devices() const {
+    cu_.initialise();
     int count = 0;
     check(cu_.DeviceGetCount(&count), "cuDeviceGetCount");
     return count;
@@ -447,7 +461,9 @@ class CudaDriver final : public Driver {
     return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? info : CaptureInfo{};
   }
 
-  CudaLibrary cu_;
+  const CudaLibrary& cu_ = CudaLibrary::instance();
+  std::mutex slabs_mutex_;
+  std::set<Address> slabs_;  // of device and managed memory
   HostPages host_pages_;
   PagePlans plans_;
   const int devices_ = count_devices();
@@ -456,6 +472,10 @@ class CudaDriver final : public Driver {
 };
 
 }  // namespace
+
+Contexts& contexts_of(Driver& driver) { return dynamic_cast<CudaDriver&>(driver).contexts(); }
+bool is_slab_of(Driver& driver, Address start) { return dynamic_cast<CudaDriver&>(driver).is_slab(start); }
+void forget_dead_slabs(Driver& driver) { dynamic_cast<CudaDriver&>(driver).forget_dead_slabs(); }
 
 void check_cuda_driver() { CudaLibrary::check_presence(); }
 

@@ -34,17 +34,24 @@ class CudaLibrary {
 
   void* find(const char* name, int version) const {
     void* function = nullptr;
-    if (lookup_(name, &function, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr) || !function)
+    if (GetProcAddress(name, &function, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr) || !function)
       unavailable(std::string("the CUDA driver lacks ") + name);
     return function;
   }
 
-  PFN_cuGetProcAddress_v12000 lookup_ = open();
+  CudaLibrary() = default;
 
  public:
   static void check_presence() { open(); }
+  // Made before the watch on the driver's calls begins, so the pool's own calls go round its hooks.
+  static const CudaLibrary& instance() {
+    static const auto* library = new CudaLibrary;
+    return *library;
+  }
 
-  CudaLibrary() {
+  const PFN_cuGetProcAddress_v12000 GetProcAddress = open();
+
+  void initialise() const {
     if (CUresult result = Init(0)) unavailable("cuInit failed with " + describe(result));
   }
 
@@ -79,6 +86,7 @@ class CudaLibrary {
       reinterpret_cast<PFN_cu##name##_v##version>(find("cu" #name, version))
 
   VRAMPOOL_CUDA(Init, 2000);
+  VRAMPOOL_CUDA(DriverGetVersion, 2020);
   VRAMPOOL_CUDA(GetErrorName, 6000);
   VRAMPOOL_CUDA(GetErrorString, 6000);
   VRAMPOOL_CUDA(DeviceGetCount, 2000);
@@ -86,10 +94,13 @@ class CudaLibrary {
   VRAMPOOL_CUDA(DeviceCanAccessPeer, 4000);
   VRAMPOOL_CUDA(DeviceTotalMem, 3020);
   VRAMPOOL_CUDA(DevicePrimaryCtxRetain, 7000);
+  VRAMPOOL_CUDA(DevicePrimaryCtxRelease, 11000);
   VRAMPOOL_CUDA(DevicePrimaryCtxGetState, 7000);
   VRAMPOOL_CUDA(CtxGetCurrent, 4000);
   VRAMPOOL_CUDA(CtxSetCurrent, 4000);
   VRAMPOOL_CUDA(CtxGetDevice, 2000);
+  VRAMPOOL_CUDA(CtxGetFlags, 7000);
+  VRAMPOOL_CUDA(CtxSetFlags, 12010);
   VRAMPOOL_CUDA(CtxGetId, 12000);
   VRAMPOOL_CUDA(CtxGetApiVersion, 3020);
   VRAMPOOL_CUDA(CtxPushCurrent, 4000);
@@ -124,6 +135,7 @@ class CudaLibrary {
   VRAMPOOL_CUDA(MemAdvise, 12020);
   VRAMPOOL_CUDA(PointerGetAttributes, 7000);
   VRAMPOOL_CUDA(DeviceGetDefaultMemPool, 11020);
+  VRAMPOOL_CUDA(DeviceGetMemPool, 11020);
   VRAMPOOL_CUDA(MemPoolGetAttribute, 11020);
   VRAMPOOL_CUDA(MemPoolTrimTo, 11020);
   VRAMPOOL_CUDA(CtxSynchronize, 2000);

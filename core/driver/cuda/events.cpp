@@ -5,11 +5,17 @@
 
 namespace vrampool::core {
 
-template <class Visit>
-void Events::for_each_part(Event event, Visit visit) {
-  Parts* parts = parts_of(event);
-  if (!parts) return visit(Part{reinterpret_cast<CUevent>(event), nullptr});
-  for (const Part& part : *parts) visit(part);
+void Events::stamp(Part& part) const {
+  cu_.CtxGetDevice(&part.device);
+  part.life = contexts_.life_of(part.device);
+}
+
+bool Events::is_gone(const Part& part) const {
+  return part.context ? !part.context->is_alive() : part.life != contexts_.life_of(part.device);
+}
+
+std::unique_lock<std::recursive_mutex> Events::hold(const Part& part) {
+  return part.context ? std::unique_lock(part.context->mutex) : std::unique_lock<std::recursive_mutex>();
 }
 
 // Makes an event in the part's context, or else the current one, and has it recorded. A failure leaves none.
@@ -17,6 +23,7 @@ template <class Record>
 CUresult Events::fill(Part& part, Record record) const {
   auto make = [&] {
     if (CUresult result = cu_.EventCreate(&part.event, CU_EVENT_DISABLE_TIMING)) return result;
+    stamp(part);
     CUresult result = record(part.event);
     if (result) destroy(part);
     return result;
@@ -24,14 +31,17 @@ CUresult Events::fill(Part& part, Record record) const {
   return part.context ? part.context->run(make) : make();
 }
 
-Event Events::pack(Parts parts) const {
-  auto* list = new (std::nothrow) Parts;
-  if (!list) {
-    for (const Part& part : parts) destroy(part);
-    throw std::bad_alloc();
-  }
-  list->swap(parts);
-  return reinterpret_cast<Event>(list) + 1;
+Event Events::pack(std::span<const Part> parts) const try {
+  return reinterpret_cast<Event>(new Parts(parts.begin(), parts.end()));
+} catch (const std::bad_alloc&) {
+  for (const Part& part : parts) destroy(part);
+  throw;
+}
+
+Event Events::adopt(CUevent event) const {
+  Part part{event, nullptr};
+  stamp(part);
+  return pack({&part, 1});
 }
 
 auto Events::record_part(Stream stream) -> Part {
@@ -55,17 +65,18 @@ auto Events::record_part(Stream stream) -> Part {
 
 Event Events::record(Stream stream) {
   Part part = record_part(stream);
-  return part.context ? pack({part}) : reinterpret_cast<Event>(part.event);
+  return pack({&part, 1});
 }
 
 void Events::record_again(Event event, Stream stream) {
-  if (Parts* parts = parts_of(event)) {
+  Parts& parts = parts_of(event);
+  if (parts.size() > 1 || parts[0].context || is_gone(parts[0])) {
     Part fresh = record_part(stream);
-    for (const Part& part : *parts) destroy(part);
-    parts->assign(1, fresh);
+    for (const Part& part : parts) destroy(part);
+    parts.assign(1, fresh);
     return;
   }
-  auto own = reinterpret_cast<CUevent>(event);
+  CUevent own = parts[0].event;
   CUresult result = (contexts_.for_stream(stream), cu_.EventRecord(own, as_stream(stream)));
   if (result == CUDA_ERROR_INVALID_HANDLE) {  // a stream of the event's context stands in
     Part work = record_part(stream);
@@ -88,7 +99,7 @@ Event Events::record_device(int device) {
   Part first;
   CUcontext primary = contexts_.primary(device);
   CUresult result = fill(first, [&](CUevent event) { return cu_.CtxRecordEvent(primary, event); });
-  if (!result && separate.empty()) return reinterpret_cast<Event>(first.event);
+  if (!result && separate.empty()) return pack({&first, 1});
   if (!result) parts.push_back(first);
   for (const SeparatePtr& context : separate) {
     if (result) break;
@@ -97,21 +108,21 @@ Event Events::record_device(int device) {
     if (!result) parts.push_back(part);
     if (SeparateContext::means_gone(result)) result = CUDA_SUCCESS;
   }
-  if (!result) return pack(std::move(parts));
+  if (!result) return pack(parts);
   for (const Part& part : parts) destroy(part);
   if (result != CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) cu_.check(result, "cuCtxRecordEvent");
   return 0;
 }
 
 CUresult Events::query(const Part& part) const {
-  if (!part.context) return cu_.EventQuery(part.event);
+  if (!part.context) return is_gone(part) ? CUDA_SUCCESS : cu_.EventQuery(part.event);
   CUresult result = part.context->run([&] { return cu_.EventQuery(part.event); });
   return SeparateContext::means_gone(result) ? CUDA_SUCCESS : result;
 }
 
 bool Events::has_finished(Event event) const {
   CUresult result = CUDA_SUCCESS;
-  for_each_part(event, [&](const Part& part) { result = result ? result : query(part); });
+  for (const Part& part : parts_of(event)) result = result ? result : query(part);
   if (result == CUDA_ERROR_NOT_READY) return false;
   cu_.check(result, "cuEventQuery");
   return true;
@@ -119,32 +130,36 @@ bool Events::has_finished(Event event) const {
 
 void Events::wait_on_host(Event event) const {
   constexpr std::chrono::microseconds kPause(20);
-  for_each_part(event, [&](const Part& part) {
-    if (!part.context) return cu_.check(cu_.EventSynchronize(part.event), "cuEventSynchronize");
+  for (const Part& part : parts_of(event)) {
+    if (!part.context) {
+      if (!is_gone(part)) cu_.check(cu_.EventSynchronize(part.event), "cuEventSynchronize");
+      continue;
+    }
     // The context must not be destroyed under a call, so this waits in short ones.
     CUresult result;
     while ((result = query(part)) == CUDA_ERROR_NOT_READY) std::this_thread::sleep_for(kPause);
     cu_.check(result, "cuEventQuery");
-  });
+  }
 }
 
 void Events::wait_on_stream(Stream stream, Event event) const {
   PushedContext pushed = contexts_.for_stream(stream);
-  for_each_part(event, [&](const Part& part) {
-    auto is_gone = [&] { return part.context && !part.context->is_alive(); };
-    if (is_gone()) return;
+  for (const Part& part : parts_of(event)) {
+    auto held = hold(part);
+    if (is_gone(part)) continue;
     CUresult result = cu_.StreamWaitEvent(as_stream(stream), part.event, 0);
-    if (result && !is_gone()) cu_.check(result, "cuStreamWaitEvent");
-  });
+    if (result && !is_gone(part)) cu_.check(result, "cuStreamWaitEvent");
+  }
 }
 
 void Events::destroy(const Part& part) const noexcept {
-  if (!part.context || part.context->is_alive()) cu_.EventDestroy(part.event);
+  auto held = hold(part);
+  if (!is_gone(part)) cu_.EventDestroy(part.event);
 }
 
 void Events::destroy(Event event) const noexcept {
-  for_each_part(event, [&](const Part& part) { destroy(part); });
-  delete parts_of(event);
+  for (const Part& part : parts_of(event)) destroy(part);
+  delete &parts_of(event);
 }
 
 }  // namespace vrampool::core

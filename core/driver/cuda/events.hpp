@@ -1,5 +1,5 @@
-// Events, whatever context their work is in. One in a primary context is the driver's own handle. Any other
-// is a list of the driver's events, each of which counts as finished once its context is gone.
+// Events, whatever context their work is in. Each is a list of the driver's events, and one of those counts
+// as finished once its context is gone.
 #pragma once
 
 #include "driver/cuda/contexts.hpp"
@@ -13,6 +13,8 @@ class Events {
  public:
   Events(const CudaLibrary& cu, Contexts& contexts) : cu_(cu), contexts_(contexts) {}
 
+  // Takes over an event of the current context, a primary one.
+  Event adopt(CUevent event) const;
   Event record(Stream stream);
   void record_again(Event event, Stream stream);
   Event record_device(int device);
@@ -25,16 +27,19 @@ class Events {
   struct Part {
     CUevent event = nullptr;
     SeparatePtr context;  // null for a primary one
+    int device = 0;
+    uint32_t life = 0;  // of that device's primary context
   };
   using Parts = std::vector<Part>;
 
-  // The driver's handles are aligned, so the lowest bit can mark a list.
-  static Parts* parts_of(Event event) { return event & 1 ? reinterpret_cast<Parts*>(event - 1) : nullptr; }
-  template <class Visit>
-  static void for_each_part(Event event, Visit visit);
+  static Parts& parts_of(Event event) { return *reinterpret_cast<Parts*>(event); }
+  void stamp(Part& part) const;
+  bool is_gone(const Part& part) const;
+  // Keeps the part's context from being destroyed meanwhile.
+  static std::unique_lock<std::recursive_mutex> hold(const Part& part);
   template <class Record>
   CUresult fill(Part& part, Record record) const;
-  Event pack(Parts parts) const;
+  Event pack(std::span<const Part> parts) const;
   Part record_part(Stream stream);
   CUresult query(const Part& part) const;
   void destroy(const Part& part) const noexcept;

@@ -12,6 +12,7 @@ from vrampool._base.errors import Error
 
 # Each library's name, and the module whose import calls for its hook.
 LIBRARIES = {
+    "driver": "vrampool._core",
     "torch": "torch",
     "cupy": "cupy",
     "numba": "numba.cuda",

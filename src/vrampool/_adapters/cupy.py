@@ -10,7 +10,7 @@ from typing import Any
 import cupy
 
 from vrampool import _core
-from vrampool._adapters import heirs, require_version, statuses
+from vrampool._adapters import require_version, statuses
 from vrampool._adapters.cupy_pools import OWNER, Callbacks, SharedPinnedPool, SharedPool
 from vrampool._base.errors import Error
 from vrampool._base.streams import PER_THREAD
@@ -57,9 +57,10 @@ def hook() -> tuple[str, str]:
     )
     SharedPool.malloc = allocator
     memory_class.identity, memory_class.pool = "Memory", staticmethod(lambda: pool)
-    stream_class = cuda.stream._BaseStream
-    stream_class.begin_capture = _announcing(stream_class.begin_capture)
-    _follow_lives(cuda.Stream)
+    if not _core.is_watching():  # which sees every stream and capture
+        stream_class = cuda.stream._BaseStream
+        stream_class.begin_capture = _announcing(stream_class.begin_capture)
+        _follow_lives(cuda.Stream)
     _listen_for_hooks(cuda.memory_hook)
 
     # The objects stay the same, since programs keep them from before install().
@@ -131,11 +132,11 @@ def _follow_lives(stream_class: Any) -> None:
         create(self, *arguments, **keywords)
         if self.ptr > PER_THREAD:
             self._owns_handle = True  # unlike a wrapper of another library's stream
-            heirs.after_creating(self.device_id, self.ptr)
+            _core.after_creating_stream(self.ptr)
 
     def destroyed(self: Any) -> None:
         if not is_exiting() and hasattr(self, "_owns_handle") and self.ptr > PER_THREAD:
-            heirs.before_destroying(self.device_id, self.ptr)
+            _core.before_destroying_stream(self.ptr)
         destroy(self)
 
     stream_class.__init__, stream_class.__del__ = created, destroyed

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import operator
+import os
 import types
 from typing import Any
 
@@ -17,6 +18,8 @@ _CUDA_ERROR_MEMORY_ALLOCATION = 2
 _UNIT = 512
 # By device: what CuPy's limit leaves for the pool's blocks.
 _allowances: dict[int, int | None] = {}
+# The devices whose limit in CuPy is no longer a share of what the watch reports as the card's size.
+_has_true_limit: set[int] = set()
 
 
 def _current_pool() -> _core.Pool:
@@ -56,7 +59,18 @@ class SharedPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         super().set_limit(size, fraction)
+        pool = _current_pool()
+        _has_true_limit.add(pool.device)
+        if fraction and _core.is_watching():  # CuPy took its share of the pool's limit, for the card's size
+            super().set_limit(int(fraction * pool.capacity))
         self._apply_limit()
+
+    def get_limit(self) -> int:
+        if _core.is_watching() and _current_pool().device not in _has_true_limit:
+            _has_true_limit.add(_current_pool().device)
+            if (text := os.environ.get("CUPY_GPU_MEMORY_LIMIT", "")).endswith("%"):
+                self.set_limit(fraction=float(text[:-1]) / 100)
+        return int(super().get_limit())
 
     def _apply_limit(self) -> bool:
         """Arrays from before install() count against it. Returns whether it leaves more than it did."""

@@ -10,7 +10,7 @@ import threading
 from types import ModuleType
 
 from vrampool import _core
-from vrampool._adapters import LIBRARIES, SUPPLIERS, statuses
+from vrampool._adapters import LIBRARIES, SUPPLIERS, driver, statuses
 from vrampool._adapters.import_hook import after_import
 from vrampool._adapters.statuses import Status
 from vrampool._base.arguments import Size, to_bytes, to_choice
@@ -23,11 +23,11 @@ _statuses = statuses.decided
 _lock = threading.RLock()
 
 
-def install(*libraries: str, limit: Size | None = None) -> dict[str, Status]:
+def install(*libraries: str, limit: Size | None = None, everything: bool = False) -> dict[str, Status]:
     """Puts these libraries on the pool, or with none named, every supported one.
 
     A named library is imported now, and raises if it can't be pooled. `limit` caps each device's pool.
-    Returns the status of every library asked for so far.
+    With `everything`, plain cudaMalloc memory comes from the pool too. Returns the status of every library asked for so far.
     """
     for library in libraries:
         to_choice(library, "library", tuple(LIBRARIES))
@@ -36,11 +36,20 @@ def install(*libraries: str, limit: Size | None = None) -> dict[str, Status]:
     _core.check_environment()
 
     # Whatever can be told beforehand comes before the first change, and the cheap looks before any import.
-    for look in (_obstacle, _objection):
-        for library in libraries:
-            _require_working(library, look(library))
+    # Only the watch can't wait for the imports, which may start CUDA.
+    for library in libraries:
+        _require_working(library, _obstacle(library))
+    if everything or "driver" in libraries:
+        for step in (_obstacle, _objection, _hook):
+            _require_working("driver", step("driver"))
+    elif not libraries or "jax" in libraries:
+        _offer("driver")
+    for library in libraries:
+        _require_working(library, _objection(library))
     if limit is not None:
         limits.limit_devices(limit if isinstance(limit, str) else str(to_bytes(limit)))
+    if everything:
+        _statuses["driver"] = Status(*driver.pool_everything())
     for library in libraries:
         _require_working(library, _hook(library))
     for library in () if libraries else LIBRARIES:
@@ -91,7 +100,7 @@ def _objection(library: str) -> Status | None:
         try:
             if check := getattr(adapter, "check", None):
                 check()
-            if library not in ("torch", "jax"):
+            if library not in ("driver", "torch", "jax"):
                 _core.require_plain_copies()
         except Exception as error:
             return Status("left out", _explain(error))
@@ -152,7 +161,7 @@ def _after_failure(library: str, error: BaseException) -> Status:
     """Not every swap can be taken back, so the adapter is asked how far it got."""
     with contextlib.suppress(Exception):
         if statuses.is_hooked[library]():
-            state = "cooperating" if library == "jax" else "pooled"
+            state = "cooperating" if library == "jax" and not driver.is_hooked() else "pooled"
             return Status(state, f"its allocator is changed, but a later step failed: {error!r}")
     return Status("left out", _explain(error))
 

@@ -1,4 +1,7 @@
-"""JAX has no allocator hook. It is put on the driver's pool, and the two pools make room for each other."""
+"""JAX has no allocator hook, so it is put on the driver's pool, which the watch serves from ours.
+
+Without the watch, the two pools make room for each other.
+"""
 
 import functools
 import os
@@ -26,7 +29,7 @@ _is_noticing = False
 def check() -> None:
     require_version("JAX", jax.__version__, (0, 10), (0, 12))
     # That is when it reads its settings.
-    if xla_bridge._plugins_registered and not _is_on_default_pool():
+    if xla_bridge._plugins_registered and not (_is_on_default_pool() or _core.pools_everything()):
         raise Error("JAX has started its backend already: call install() before its first use of a device")
 
 
@@ -44,10 +47,22 @@ def hook() -> tuple[str, str]:
     elif backend := xla_bridge._backends.get("cuda"):
         _cooperate_with(backend)
 
+    if _is_pooled():
+        return "pooled", "its arrays come from the pool, through the watch on the driver's calls"
     if _is_on_default_pool() and not _preallocates():
         return "cooperating", "it has no hook: it draws on the driver's pool, and idle memory goes back"
     chosen = _PREALLOCATE if _is_on_default_pool() else _ALLOCATOR
     return "cooperating", f"{chosen}={os.environ.get(chosen, '')} is kept, so only vrampool gives memory back"
+
+
+def _is_pooled() -> bool:
+    if not (_core.is_watching() and (_is_on_default_pool() or _core.pools_everything())):
+        return False
+    try:
+        _core.require_plain_copies()
+    except Error:  # the watch then leaves its allocations with the driver
+        return False
+    return True
 
 
 def _is_on_default_pool() -> bool:
@@ -73,7 +88,7 @@ def _noticing(init_backend: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def _cooperate_with(backend: Any) -> None:
-    for device in backend.local_devices():
+    for device in () if _is_pooled() else backend.local_devices():
         number = device.local_hardware_id
         idle_release = pool(device=number)._idle_release
         if number in _default_pools:  # the backend was cleared and started again

@@ -220,12 +220,16 @@ class PoolManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  
         return driver.MemoryInfo(free=free, total=total)
 
     def get_ipc_handle(self, memory: Any) -> Any:
-        if _core.is_on_mapped_pages(int(memory.device_pointer)):
+        start = int(memory.device_pointer)
+        if not _core.is_watching() and _core.is_on_mapped_pages(start):
             raise Error(
-                "can't make an IPC handle: the driver has none for the pool's mapped pages. Start this "
-                "process with VRAMPOOL_MAPPING=slabs"
+                "can't make an IPC handle: the driver has none for the pool's mapped pages. Call install() "
+                "with 'driver' before CUDA starts, or start this process with VRAMPOOL_MAPPING=slabs"
             )
-        return super().get_ipc_handle(memory)
+        handle = super().get_ipc_handle(memory)
+        # A handle opens at the start of its block, and this may be a view into another library's.
+        handle.offset = start - int(driver.driver.cuMemGetAddressRange(start)[0])
+        return handle
 
     def reset(self) -> None:
         """Gives back what is unused. Live arrays stay valid."""

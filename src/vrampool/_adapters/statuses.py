@@ -40,7 +40,8 @@ def current(library: str) -> Status:
 
 def warn_if_left_out(library: str) -> None:
     """Once, and once more if a limit comes later. Leaving by choice matters only under a limit."""
-    if library not in decided or _warned.get(library):
+    # Without the watch, a program runs as it did before there was one.
+    if library not in decided or _warned.get(library) or library == "driver":
         return
     is_limited = limits.is_any_set()
     status = current(library) if is_limited else decided[library]

@@ -1,11 +1,13 @@
 """`vrampool run`."""
 
+import errno
 import os
+import signal
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -13,21 +15,25 @@ import vrampool
 from vrampool import _core
 from vrampool._base.arguments import to_bytes
 from vrampool._cli.output import fail
-from vrampool._run import launch
+from vrampool._run import launch, preloading, usage
+from vrampool._run.command import Command, resolve, why_unreachable
 
-# Everything from the script or -m onwards belongs to the program.
+# Everything from the command onwards belongs to the program.
 PASS_THROUGH = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
 
 def run(
     program: Annotated[
         list[str] | None,
-        typer.Argument(metavar="SCRIPT ... | -m MODULE ...", help="As you would give Python."),
+        typer.Argument(metavar="COMMAND...", help="Any command, a Python script, or -m MODULE."),
     ] = None,
     limit: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="Cap on each device pool of each process, such as 20GiB or 90%."),
     ] = None,
+    everything: Annotated[
+        bool, typer.Option("--everything", help="Pool plain cudaMalloc memory in Python processes too.")
+    ] = False,
     record: Annotated[
         Path | None,
         typer.Option(
@@ -43,7 +49,10 @@ def run(
 ) -> None:
     """Run an unchanged program on the pool, its child processes too, then print who used what."""
     program = program or []
-    _check_program(program)
+    try:
+        command = resolve(program)
+    except vrampool.Error as error:
+        fail(str(error))
     _check_settings(limit)
     _check_outputs(program, record, lines, report)
     if limit is not None:
@@ -56,20 +65,33 @@ def run(
     # Absolute, since the program may change its folder. With no --record, a report's trace is temporary.
     trace = record or (report and report.with_name(f"{report.name}.{os.getpid()}.csv"))
     paths = [str(path.absolute()) if path else None for path in (trace, report)]
-    settings = launch.Settings(os.getpid(), usage_file, paths[0], lines, paths[1], bool(record), time.time())
-    # The program takes this process over, so signals and the exit status need no go-between.
-    os.execve(sys.executable, [sys.executable, *program], launch.environment_for(settings))
+    settings = launch.Settings(
+        os.getpid(), usage_file, paths[0], lines, paths[1], bool(record), time.time(), everything
+    )
+    _replace_process(command, settings)
 
 
-def _check_program(program: list[str]) -> None:
-    if program in ([], ["-m"]):
-        fail("name a script, or a module after -m")
-    if program[0] == "-m":
-        return
-    if program[0].startswith("-"):
-        fail(f"unknown option {program[0]}: see `vrampool run --help`")
-    if not os.path.exists(program[0]):
-        fail(f"there is no script {program[0]}. For a module, use -m: torchrun is -m torch.distributed.run")
+def _replace_process(command: Command, settings: launch.Settings) -> NoReturn:
+    """So that signals and the exit status need no go-between."""
+    variables = launch.environment_for(settings)
+    try:
+        variables |= preloading.variables_for(settings)
+    except vrampool.Error as error:
+        if command.executable != sys.executable:
+            usage.say([f"vrampool: only Python processes get the pool: {error}"])
+    if reason := why_unreachable(command.executable):
+        usage.say([f"vrampool: {command.words[0]} runs without the pool: {reason}"])
+        if command.executable != sys.executable:
+            os.unlink(settings.usage_file)  # nothing in it will print the table
+    # Python ignores these, and the program would inherit that.
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored, signal.SIG_DFL)
+    try:
+        os.execve(command.executable, command.words, variables)
+    except OSError as error:
+        Path(settings.usage_file).unlink(missing_ok=True)
+        hints = {errno.ENOEXEC: ". A script needs a #! line", errno.ENOENT: ". Its interpreter is missing"}
+        fail(f"can't start {command.words[0]}: {error.strerror}{hints.get(error.errno or 0, '')}")
 
 
 def _check_outputs(program: list[str], record: Path | None, lines: bool, report: Path | None) -> None:

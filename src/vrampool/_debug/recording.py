@@ -12,10 +12,34 @@ from vrampool import _core
 from vrampool._base.errors import BadType, BadValue, Error
 
 
+def split_for_process(path: Path) -> tuple[str, str]:
+    """Where a process's id goes."""
+    kept = "".join(path.suffixes[-2:]) if path.suffix == ".gz" else path.suffix
+    return str(path).removesuffix(kept), kept
+
+
 def path_for_process(path: Path, process: int | None = None) -> Path:
     """trace.csv.gz becomes trace.1234.csv.gz."""
-    kept = "".join(path.suffixes[-2:]) if path.suffix == ".gz" else path.suffix
-    return path.with_name(f"{path.name.removesuffix(kept)}.{process or os.getpid()}{kept}")
+    stem, kept = split_for_process(path)
+    return Path(f"{stem}.{process or os.getpid()}{kept}")
+
+
+def compress_if_named_so(path: Path) -> None:
+    """Only at the end, so that a crash leaves plain rows, which are read whatever the file's name."""
+    if path.suffix != ".gz" or not path.is_file():
+        return
+    packed = path.with_name(f"{path.name}.{os.getpid()}.part")
+    try:
+        with path.open("rb") as rows:
+            if rows.peek(2).startswith(b"\x1f\x8b"):  # by its own process
+                return
+            with gzip.open(packed, "wb", compresslevel=3) as file:
+                shutil.copyfileobj(rows, file)
+        packed.replace(path)
+    except OSError as error:
+        raise Error(f"the trace {path} is whole, but could not be compressed: {error}") from None
+    finally:
+        packed.unlink(missing_ok=True)
 
 
 class Recording:
@@ -44,25 +68,11 @@ class Recording:
 
     def finish(self) -> Path | None:
         """The file, if there is one."""
-        was_open = weakref.ref(self) in _open  # a worker under `vrampool run` finishes twice
         _open.discard(weakref.ref(self))
         if not self._native.finish():
             return None
-        if was_open and self.path.suffix == ".gz" and self.path.is_file():
-            self._compress()
+        compress_if_named_so(self.path)
         return self.path
-
-    def _compress(self) -> None:
-        """Only now, so that a crash leaves plain rows, which are read whatever the file's name."""
-        packed = self.path.with_name(f"{self.path.name}.{os.getpid()}.part")
-        try:
-            with self.path.open("rb") as rows, gzip.open(packed, "wb", compresslevel=3) as file:
-                shutil.copyfileobj(rows, file)
-            packed.replace(self.path)
-        except OSError as error:
-            raise Error(f"the trace {self.path} is whole, but could not be compressed: {error}") from None
-        finally:
-            packed.unlink(missing_ok=True)
 
 
 # Not a WeakSet, which can't be walked or copied while other threads change it.

@@ -75,7 +75,7 @@ class Pool:
 
     def stats(self) -> Stats:
         fields = self._native.statistics()
-        outside = count_outside(self._native.kind.name, self._native.device)
+        outside = count_outside(self._native.kind, self._native.device)
         fields.update(by_library=FrozenBytes(fields["by_library"]), outside=FrozenBytes(outside))
         return Stats(**fields)
 

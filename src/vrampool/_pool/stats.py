@@ -7,7 +7,7 @@ from typing import NoReturn
 from vrampool import _core
 from vrampool._base.tables import Row, as_html, as_text, largest_first
 
-# For each library, how many bytes it holds on a device beside the pool.
+# For each library, how many bytes it holds on a device beside the pool. The watch needs none of these.
 outside_counters: dict[str, Callable[[int], int]] = {}
 outside_pinned_counters: dict[str, Callable[[int], int]] = {}
 
@@ -64,7 +64,10 @@ class Stats:
         return as_html("vrampool.Stats", self._rows())
 
 
-def count_outside(kind: str, device: int) -> dict[str, int]:
-    counters = {"device": outside_counters, "pinned": outside_pinned_counters}.get(kind, {})
-    counts = {library: count(device) for library, count in list(counters.items())}
+def count_outside(kind: _core.Kind, device: int) -> dict[str, int]:
+    if _core.is_watching():
+        counts = _core.outside(kind, device)
+    else:
+        counters = {"device": outside_counters, "pinned": outside_pinned_counters}.get(kind.name, {})
+        counts = {library: count(device) for library, count in list(counters.items())}
     return {library: nbytes for library, nbytes in counts.items() if nbytes}

@@ -7,13 +7,14 @@ import atexit
 import contextlib
 import json
 import os
+import sys
 import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 from vrampool._adapters.install import install
 from vrampool._base.errors import Error
-from vrampool._debug.recording import Recording, path_for_process
+from vrampool._debug.recording import Recording, compress_if_named_so, path_for_process
 from vrampool._run import usage
 
 _VARIABLE = "VRAMPOOL_RUN"
@@ -29,6 +30,7 @@ class Settings(NamedTuple):
     report: str | None = None
     keeps_trace: bool = True
     began: float = 0
+    everything: bool = False
 
 
 _settings: Settings | None = None
@@ -38,7 +40,8 @@ _exit_at_once = os._exit
 
 
 def environment_for(settings: Settings) -> dict[str, str]:
-    os.environ.pop(_RECORDING_VARIABLE, None)
+    for name in [name for name in os.environ if name.startswith(f"{_VARIABLE}_")]:  # of a run around this one
+        del os.environ[name]
     paths = filter(None, [str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH")])
     return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), _VARIABLE: json.dumps(settings._asdict())}
 
@@ -60,7 +63,11 @@ def start() -> None:
     # The program's warning filters are not for these, and its children would only repeat them.
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
-        install()
+        watch = install()["driver"]
+        if _settings.everything and watch.state == "pooled":
+            install(everything=True)
+        elif _settings.everything:
+            warnings.warn(f"vrampool: --everything has no effect: {watch.reason}", stacklevel=1)
     if os.getpid() == _settings.first_process:
         usage.say([str(note.message) for note in notes])
 
@@ -75,13 +82,43 @@ def _finish() -> None:
     _finished_process = os.getpid()
     if _recording:
         _finish_recording(_settings, _recording)
-    # The file is gone if this process has outlived the first.
-    with contextlib.suppress(OSError):
-        usage.append_own(_settings.usage_file)
+    usage.append_own(_settings.usage_file)
     if os.getpid() == _settings.first_process:
-        with contextlib.suppress(OSError):
-            usage.say(usage.summarise(_settings.usage_file))
-            os.unlink(_settings.usage_file)
+        _close(_settings)
+
+
+def close_for_program() -> None:
+    """The preloaded library starts a Python for this, when a first process with none of its own ends."""
+    sys.path[:] = filter(None, sys.path)  # the program's folder is not for our imports
+    settings = Settings(**json.loads(os.environ[_VARIABLE]))
+    trace = Path(settings.trace or "")
+    if trace.is_file() and trace.stat().st_mtime >= settings.began:
+        _finish_for_another(settings, trace, Path(settings.report) if settings.report else None)
+    _close(settings)
+
+
+def _close(settings: Settings) -> None:
+    own_trace = _recording.path if _recording else None
+    if settings.trace:
+        for process, trace in _traces_of_ended_children(
+            Path(settings.trace), settings.first_process, settings.began
+        ):
+            if trace == own_trace:
+                continue
+            page = path_for_process(Path(settings.report), process) if settings.report else None
+            _finish_for_another(settings, trace, page if page and not page.exists() else None)
+    with contextlib.suppress(OSError):
+        usage.say(usage.summarise(settings.usage_file))
+        os.unlink(settings.usage_file)
+
+
+def _finish_for_another(settings: Settings, trace: Path, page: Path | None) -> None:
+    try:
+        compress_if_named_so(trace)
+    except Error as error:
+        usage.say([f"vrampool: {error}"])
+    if page:
+        _report(settings, trace, page)
 
 
 def _finish_recording(settings: Settings, recording: Recording) -> None:
@@ -91,24 +128,18 @@ def _finish_recording(settings: Settings, recording: Recording) -> None:
     except Error as error:
         usage.say([f"vrampool: {error}"])
         return
-    if not settings.report or not settings.trace:
-        return
-    page, is_first = Path(settings.report), os.getpid() == settings.first_process
-    if trace:
-        _report(settings, trace, page if is_first else path_for_process(page))
-    if is_first:
-        for process, left in _traces_of_ended_children(Path(settings.trace), settings.began):
-            if left != trace and not path_for_process(page, process).exists():
-                _report(settings, left, path_for_process(page, process))
+    if settings.report and trace:
+        page = Path(settings.report)
+        _report(settings, trace, page if os.getpid() == settings.first_process else path_for_process(page))
 
 
-def _traces_of_ended_children(first: Path, began: float) -> list[tuple[int, Path]]:
-    """A child that was killed, as multiprocessing.Pool kills its workers, has written no report."""
+def _traces_of_ended_children(first: Path, first_process: int, began: float) -> list[tuple[int, Path]]:
+    """A child with no Python has written no report, nor one that was killed, as a multiprocessing.Pool's are."""
     found = []
     with contextlib.suppress(OSError):
         for path in first.parent.iterdir():
             for process in (int(part) for part in path.name.split(".") if part.isascii() and part.isdigit()):
-                is_running = process != os.getpid() and os.path.exists(f"/proc/{process}")
+                is_running = process != first_process and os.path.exists(f"/proc/{process}")
                 if (
                     path == path_for_process(first, process)
                     and not is_running

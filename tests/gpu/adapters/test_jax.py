@@ -1,4 +1,4 @@
-"""JAX beside the pool. It reads its settings once, so each test has a process of its own."""
+"""JAX on the pool, and beside it with no watch. It reads its settings once, so each test has a process."""
 
 import textwrap
 
@@ -9,7 +9,7 @@ UNSET = {"XLA_PYTHON_CLIENT_ALLOCATOR": None, "XLA_PYTHON_CLIENT_PREALLOCATE": N
 PRELUDE = """
 import time, vrampool
 from support import GIB, MIB
-assert vrampool.install("jax")["jax"].state == "cooperating"
+statuses = vrampool.install("jax")
 import jax, jax.numpy as jnp
 
 def take(size):
@@ -26,12 +26,51 @@ def eventually(condition):
 """
 
 
-def run(code, **variables):
+def run_watched(code, **variables):
     return run_python(PRELUDE + textwrap.dedent(code), **UNSET | variables)
 
 
+def run_unwatched(code, **variables):
+    check = (
+        'assert (statuses["driver"].state, statuses["jax"].state) == ("left out", "cooperating"), statuses'
+    )
+    return run_watched(check + textwrap.dedent(code), VRAMPOOL_INTERCEPT="0", **variables)
+
+
+def test_under_the_watch_it_is_pooled_and_limited_and_keeps_its_statistics():
+    result = run_watched("""
+        import pytest
+
+        assert statuses["driver"].state == statuses["jax"].state == "pooled", statuses
+        vrampool.pool().limit = 2 * GIB
+        array = take(GIB)
+        stats, its_own = vrampool.stats(), jax.devices()[0].memory_stats()
+        assert GIB <= stats.by_library.get("jax", 0) < 1.25 * GIB and outside() < 128 * MIB, stats
+        assert GIB <= its_own["bytes_in_use"] <= its_own["peak_bytes_in_use"], its_own
+        assert vrampool.pool().release_after is None
+        with pytest.raises(Exception, match="RESOURCE_EXHAUSTED|(?i:out of memory)"):
+            take(3 * GIB)
+        del array
+        assert eventually(lambda: vrampool.stats().by_library["jax"] < 128 * MIB), vrampool.stats()
+        assert float(take(MIB)[-1]) == 1
+    """)
+    assert "Traceback" not in result.stderr
+
+
+def test_under_the_watch_the_programs_own_allocator_is_kept_and_counted():
+    run_watched(
+        """
+        assert (statuses["driver"].state, statuses["jax"].state) == ("pooled", "cooperating"), statuses
+        array = take(64 * MIB)
+        assert outside() >= jax.devices()[0].memory_stats()["pool_bytes"] >= 64 * MIB, vrampool.stats()
+        assert vrampool.pool().in_use == 0, vrampool.stats()
+        """,
+        XLA_PYTHON_CLIENT_ALLOCATOR="bfc",
+    )
+
+
 def test_its_bytes_are_counted_and_both_pools_give_back_when_idle():
-    result = run("""
+    result = run_unwatched("""
         pool = vrampool.pool()
         pool.allocate(256 * MIB).free()
         assert pool.release_after is None
@@ -46,7 +85,7 @@ def test_its_bytes_are_counted_and_both_pools_give_back_when_idle():
 
 
 def test_free_unused_trims_it_but_not_during_a_capture():
-    run("""
+    run_unwatched("""
         vrampool.install("cupy")
         import cupy
 
@@ -69,7 +108,7 @@ def test_free_unused_trims_it_but_not_during_a_capture():
 
 @pytest.mark.alone
 def test_it_is_trimmed_for_a_caller_that_does_not_hold_the_gil():
-    run("""
+    run_unwatched("""
         vrampool.install("torch")
         import torch
 
@@ -86,7 +125,7 @@ def test_it_is_trimmed_for_a_caller_that_does_not_hold_the_gil():
 
 
 def test_the_programs_own_allocator_is_kept():
-    run(
+    run_unwatched(
         """
         array = take(64 * MIB)
         assert "XLA_PYTHON_CLIENT_ALLOCATOR=bfc is kept" in vrampool.install("jax")["jax"].reason

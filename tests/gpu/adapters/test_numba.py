@@ -241,7 +241,7 @@ def test_close_gives_back_unused_memory_and_leaves_the_pool_working():
     """)
 
 
-def test_ipc_on_mapped_pages_names_the_way_out():
+def test_ipc_on_mapped_pages_with_no_watch_names_the_way_out():
     run("""
         with pytest.raises(vrampool.Error, match="VRAMPOOL_MAPPING=slabs"):
             cuda.device_array(1000)[10:].get_ipc_handle()

@@ -73,8 +73,8 @@ def thrust_module(tmp_path_factory):
     return str(building.nvcc(folder / "vector.cu", folder / "vector.so", *shared))
 
 
-def run(code, thrust_module):
-    print(run_python(TAKERS + textwrap.dedent(code), THRUST_MODULE=thrust_module, **UNSET).stdout)
+def run(code, thrust_module, **variables):
+    print(run_python(TAKERS + textwrap.dedent(code), THRUST_MODULE=thrust_module, **UNSET | variables).stdout)
 
 
 @pytest.mark.alone
@@ -94,7 +94,7 @@ def test_six_libraries_share_the_same_memory(thrust_module):
 
 
 @pytest.mark.alone
-def test_jax_takes_its_turn_too(thrust_module):
+def test_jax_takes_its_turn_with_no_watch_too(thrust_module):
     code = """
         vrampool.install("jax")
         import jax.numpy as jnp
@@ -118,7 +118,7 @@ def test_jax_takes_its_turn_too(thrust_module):
         print("GiB above the idle contexts:", used)
         assert all(3.9 < size < 4.6 for _, size in used), used
     """
-    run(code, thrust_module)
+    run(code, thrust_module, VRAMPOOL_INTERCEPT="0")
 
 
 def test_neither_install_nor_an_import_starts_cuda():
@@ -134,7 +134,7 @@ def test_neither_install_nor_an_import_starts_cuda():
         assert type(rmm.mr.get_per_device_resource(0)) is rmm.mr.CallbackMemoryResource
         assert numba.cuda.cudadrv.driver._memory_manager.__module__.startswith("vrampool")
         statuses = vrampool.install(*names)
-        assert [statuses[name].state for name in names] == ["pooled"] * 3 + ["cooperating"]
+        assert [statuses[name].state for name in names] == ["pooled"] * 4, statuses
         assert vrampool.install() == statuses
         not_initialised = 3
         assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == not_initialised

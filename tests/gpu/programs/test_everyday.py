@@ -1,8 +1,10 @@
 """Ordinary programs, on which the pool must be no worse than no pool."""
 
+import ctypes
 import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
@@ -123,6 +125,44 @@ def test_the_limit_covers_graphs_and_mem_pools(torch):
         empty(torch, 3 * GIB)
 
 
+@pytest.mark.new_process(VRAMPOOL_LIMIT="2GiB")
+def test_libraries_see_the_limit_as_the_size_of_the_card(torch):
+    kept, (free, total) = empty(torch, GIB), torch.cuda.mem_get_info()
+    assert total == 2 * GIB < vrampool.device_memory()[1]
+    assert GIB // 2 < free <= total - kept.numel()
+
+
+@pytest.mark.alone
+def test_unused_memory_makes_room_for_cuda_malloc(torch):
+    import cupy
+
+    empty(torch, 1)
+    empty(torch, torch.cuda.mem_get_info()[0] - 24 * MIB)
+    assert vrampool.device_memory()[0] < 2 * GIB, "the card has room, so this shows nothing"
+    cupy.cuda.runtime.malloc(2 * GIB)
+    assert sum(vrampool.stats().outside.values()) >= 2 * GIB
+
+
+@pytest.mark.skipif(not find_spec("jax"), reason="JAX is not installed")
+@pytest.mark.new_process(VRAMPOOL_LIMIT="5GiB")
+def test_jax_takes_turns_with_cupy_and_pytorch(torch):
+    import cupy
+    import jax.numpy as jnp
+
+    for ones in (jnp.ones, lambda n: cupy.ones(n, "f4"), lambda n: torch.ones(n, device="cuda")) * 3:
+        assert float(ones(GIB)[-1]) == 1
+    kept = jnp.ones(GIB).block_until_ready()
+    assert vrampool.stats().by_library["jax"] >= kept.nbytes
+
+
+def test_the_drivers_address_range_holds_the_whole_tensor(torch):
+    tensor, base, size = empty(torch, 200 * MIB), ctypes.c_uint64(), ctypes.c_size_t()
+    ask = ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2
+    for address in (tensor.data_ptr(), tensor.data_ptr() + tensor.numel() - 1):
+        assert ask(ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address)) == 0
+        assert base.value <= tensor.data_ptr() <= base.value + size.value - tensor.numel()
+
+
 def test_a_snapshot_adds_up(torch):
     kept = [empty(torch, size * MIB) for size in (3, 40, 200)]
     del kept[1]
@@ -161,6 +201,21 @@ def test_a_storage_travels_by_its_own_methods(torch):
 def test_a_tensor_travels_to_an_unpickler_that_allows_only_pytorch(torch):
     opening = "tensor = OnlyTorch(io.BytesIO(data)).load()"
     send(torch, lambda tensor: bytes(ForkingPickler.dumps(tensor)), opening)
+
+
+def test_a_tensor_travels_as_a_legacy_handle(torch):
+    def export(tensor):
+        import cupy
+
+        return cupy.cuda.runtime.ipcGetMemHandle(tensor.data_ptr())
+
+    send(
+        torch,
+        export,
+        "import cupy\n"
+        "memory = cupy.cuda.UnownedMemory(cupy.cuda.runtime.ipcOpenMemHandle(data), 16 << 20, None)\n"
+        "tensor = cupy.ndarray(4 << 20, 'f4', cupy.cuda.MemoryPointer(memory, 0))",
+    )
 
 
 @pytest.mark.new_process

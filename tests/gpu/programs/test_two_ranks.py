@@ -1,5 +1,6 @@
 """Two ranks over NCCL on one card learn the same on the pool, and hold no more. `-s` shows the figures."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -10,11 +11,12 @@ from support import MIB
 
 RANK = Path(__file__).with_name("two_ranks.py")
 WAYS = ("ddp", "fsdp2", "pipeline", "captured_all_reduce")
-RANKS = [(allocator, rank) for allocator in ("native", "vrampool") for rank in (0, 1)]
+POOLED = ("vrampool", "everything")
+RANKS = [(allocator, rank) for allocator in ("native", *POOLED) for rank in (0, 1)]
 
 
 def run_ranks(folder):
-    """Both pairs at once. Each rank ends itself when it hangs. Returns what the failed ones wrote."""
+    """All pairs at once. Each rank ends itself when it hangs. Returns what the failed ones wrote."""
     children = {}
     try:
         for allocator, rank in RANKS:
@@ -50,8 +52,9 @@ def compare(native, pooled):
         yield "it learns nothing, or is too small to tell"
     if pooled["losses"] != native["losses"]:
         yield f"its losses are {pooled['losses']}, not {native['losses']}"
-    if max(pooled["reserved"], pooled["pool"]) > native["reserved"]:
-        yield "it reserves more"
+    # With `everything` the pool also holds what NCCL and cuBLAS take, which PyTorch's own figure leaves out.
+    if max(pooled["reserved"], pooled["pool"]) > native["reserved"] + sum(pooled["others"].values()):
+        yield f"it reserves more, even allowing for {pooled['others']}"
     if native["card"] and pooled["card"] and pooled["card"] > native["card"]:
         yield "it has more on the card"
 
@@ -60,10 +63,9 @@ def test_two_ranks_get_the_same_losses_in_no_more_memory(tmp_path):
     faults = run_ranks(tmp_path)
     figures = read_figures(tmp_path)
     print("\nMiB, native / pooled")
-    for way in WAYS:
-        for rank in (0, 1):
-            runs = [figures.get((way, rank, allocator)) for allocator in ("native", "vrampool")]
-            print(f"{way:20} rank {rank}", end="" if all(runs) else f"  {runs}\n")
-            found = compare(*runs) if all(runs) else ["it did not finish"]
-            faults += [f"{way}, rank {rank}: {fault}" for fault in found]
+    for pooled, way, rank in itertools.product(POOLED, WAYS, (0, 1)):
+        runs = [figures.get((way, rank, allocator)) for allocator in ("native", pooled)]
+        print(f"{pooled:11}{way:20} rank {rank}", end="" if all(runs) else f"  {runs}\n")
+        found = compare(*runs) if all(runs) else ["it did not finish"]
+        faults += [f"{pooled}, {way}, rank {rank}: {fault}" for fault in found]
     assert not faults, "\n".join(faults)

@@ -1,6 +1,6 @@
 """two_ranks.py ALLOCATOR RANK FOLDER: one of two ranks that train over NCCL on one card, in four ways.
 
-ALLOCATOR is native or vrampool. Each way adds a line of JSON to FOLDER/RANK.jsonl.
+ALLOCATOR is native, vrampool or everything. Each way adds a line of JSON to FOLDER/RANK.jsonl.
 """
 
 import faulthandler
@@ -24,9 +24,11 @@ os.environ.update(
     CUBLAS_WORKSPACE_CONFIG=":4096:8",
     CUDA_DEVICE_MAX_CONNECTIONS="32",  # so that no stream shares a hardware queue with a posted receive
 )
-if ALLOCATOR == "vrampool":
+if ALLOCATOR != "native":
     import vrampool
 
+    if ALLOCATOR == "everything":
+        vrampool.install("driver", everything=True)
     vrampool.install("torch")
 
 import torch  # noqa: E402
@@ -187,7 +189,7 @@ def on_the_card():
 
 def measure(way):
     torch.cuda.reset_peak_memory_stats()
-    if ALLOCATOR == "vrampool":
+    if ALLOCATOR != "native":
         vrampool.pool().reset_peaks()
     losses = torch.stack(list(way())).tolist()  # only now, so that the host runs ahead of the card
     torch.cuda.synchronize()
@@ -198,8 +200,10 @@ def measure(way):
         "reserved": torch.cuda.max_memory_reserved(),
         "card": on_the_card(),
     }
-    if ALLOCATOR == "vrampool":  # by its own books too
-        figures["pool"] = vrampool.stats().peak_reserved
+    if ALLOCATOR != "native":  # by its own books too
+        stats = vrampool.stats()
+        figures["pool"] = stats.peak_reserved
+        figures["others"] = {name: size for name, size in stats.by_library.items() if name != "torch"}
     return figures
 
 

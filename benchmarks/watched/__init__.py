@@ -1,0 +1,1 @@
+"""The programs that the section `driver` runs with the watch on their driver calls, and without."""

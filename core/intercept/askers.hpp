@@ -1,0 +1,26 @@
+// Who made a call: the shared object or program nearest up the stack, passing over CUDA's runtime.
+#pragma once
+
+#include "intercept/hook.hpp"
+
+namespace vrampool::core::watch {
+
+// Never destroyed.
+class Asker {
+ public:
+  explicit Asker(std::string its_name);
+
+  const std::string name;
+  // Its memory goes to network cards, other ranks or the driver's own internals, which know only the
+  // driver's.
+  const bool needs_the_driver;
+
+  Owner owner();
+
+ private:
+  std::atomic<int> owner_ = -1;
+};
+
+Asker& asker_of(const Call& call);
+
+}  // namespace vrampool::core::watch

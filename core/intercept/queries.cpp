@@ -1,0 +1,156 @@
+// What the driver says of free memory and of addresses, corrected for the pool.
+#include "intercept/allocations.hpp"
+#include "intercept/blocks.hpp"
+#include "sharing/loan.hpp"
+
+namespace vrampool::core::watch {
+namespace {
+
+CUresult get_info(Call& call, size_t* free, size_t* total) {
+  CUresult result = call.pass_on();
+  if (result != CUDA_SUCCESS || !may_use_pools()) return result;
+  int device = current_device();
+  Pool& pool = process.pool(Kind::device, device);
+  size_t limit = pool.limit();
+  auto [reserved, unused] =
+      pool.with_ledger([](const Ledger& ledger) { return std::pair(ledger.reserved, ledger.unused()); });
+  // An adapter's library knows of its cache. These callers gave their memory back, and expect to see it.
+  Gauge pooled = books().pooled(device).all;
+  if (free)
+    *free = std::min(*free, limit - std::min(limit, reserved)) + std::min(unused, pooled.peak - pooled.now);
+  if (total) *total = std::min(*total, limit);
+  return result;
+}
+
+CUresult get_pool_attribute(Call& call, CUmemoryPool pool, CUmemPool_attribute which, cuuint64_t* value) {
+  CUresult result = call.pass_on();
+  bool is_now = which == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT || which == CU_MEMPOOL_ATTR_USED_MEM_CURRENT;
+  bool is_peak = which == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH || which == CU_MEMPOOL_ATTR_USED_MEM_HIGH;
+  if (result != CUDA_SUCCESS || !(is_now || is_peak)) return result;
+  if (std::optional<int> device = device_with_default(pool)) {
+    Gauge own = books().pooled(*device).in_stream_order;
+    *value += is_now ? own.now : own.peak;
+  }
+  return result;
+}
+
+CUresult set_pool_attribute(Call& call, CUmemoryPool pool, CUmemPool_attribute which, void*) {
+  CUresult result = call.pass_on();
+  if (result == CUDA_SUCCESS && which == CU_MEMPOOL_ATTR_USED_MEM_HIGH)
+    if (std::optional<int> device = device_with_default(pool)) books().reset_stream_ordered_peak(*device);
+  return result;
+}
+
+CUresult get_range(Call& call, CUdeviceptr* start, size_t* size, CUdeviceptr address) {
+  CUresult result = call.pass_on();
+  if (std::optional<SeenBlock> block = result ? std::nullopt : block_holding(address)) {
+    if (start) *start = block->start;
+    if (size) *size = block->size;
+  }
+  return result;
+}
+
+// No later block at the same address has it, which is what caches of registrations go by.
+uint64_t id_of(const SeenBlock& block) {
+  return block.pool ? Loan::begin(*block.pool, block.start).value().tag : block.id;
+}
+
+void correct(CUpointer_attribute which, void* answer, Address address) {
+  if (which == CU_POINTER_ATTRIBUTE_CONTEXT) {
+    if (auto allocation = books().pooled_at(address); allocation && allocation->context)
+      *static_cast<CUcontext*>(answer) = allocation->context;
+    return;
+  }
+  bool is_of_range =
+      which == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR || which == CU_POINTER_ATTRIBUTE_RANGE_SIZE;
+  bool is_of_sharing = which == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE ||
+                       which == CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES;
+  if (!is_of_range && !is_of_sharing && which != CU_POINTER_ATTRIBUTE_BUFFER_ID) return;
+  std::optional<SeenBlock> block = block_holding(address);
+  if (!block) return;
+  if (is_of_range)
+    *static_cast<size_t*>(answer) = which == CU_POINTER_ATTRIBUTE_RANGE_SIZE ? block->size : block->start;
+  else if (which == CU_POINTER_ATTRIBUTE_BUFFER_ID)
+    *static_cast<uint64_t*>(answer) = id_of(*block);
+  else  // callers pass anything from a bool to 8 bytes, and the driver has cleared as many as it writes
+    *static_cast<uint8_t*>(answer) = which == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE && block->pool;
+}
+
+CUresult get_attribute(Call& call, void* answer, CUpointer_attribute which, CUdeviceptr address) {
+  CUresult result = call.pass_on();
+  if (result == CUDA_SUCCESS) correct(which, answer, address);
+  return result;
+}
+
+CUresult get_attributes(Call& call, unsigned count, CUpointer_attribute* which, void** answers,
+                        CUdeviceptr address) {
+  CUresult result = call.pass_on();
+  for (unsigned index = 0; result == CUDA_SUCCESS && index < count; ++index)
+    correct(which[index], answers[index], address);
+  return result;
+}
+
+// Code for network cards asks for synchronous copies. Mapped pages have that only for a whole context.
+CUresult set_attribute(Call& call, const unsigned* value, CUpointer_attribute which, CUdeviceptr address) {
+  CUresult result = call.pass_on();
+  if (result != CUDA_ERROR_NOT_SUPPORTED || which != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS ||
+      !block_holding(address))
+    return result;
+  unsigned flags = 0;
+  if (!*value) return CUDA_SUCCESS;
+  return cu().CtxGetFlags(&flags) ? result : cu().CtxSetFlags(flags | CU_CTX_SYNC_MEMOPS);
+}
+
+// Whoever got a page's handle would take the block's range for the page's, and map other bytes.
+CUresult retain_page(Call& call, CUmemGenericAllocationHandle* handle, Address address) {
+  if (block_holding(address)) return CUDA_ERROR_INVALID_VALUE;
+  CUresult result = call.pass_on();
+  if (result == CUDA_SUCCESS) note_retained_page(*handle, address);
+  return result;
+}
+
+// Finding a block from inside costs a pass over them all, and callers ask of the same few again and again.
+std::optional<Block> search(Pool& pool, Address address) {
+  thread_local std::array<Block, 16> recent{};
+  thread_local size_t next = 0;
+  auto holds = [&](const Block& block) { return address - block.start < block.size; };
+  for (const Block& known : recent)
+    if (holds(known))
+      if (auto block = pool.block_at(known.start, Match::start); block && holds(*block)) return block;
+  std::optional<Block> block = pool.block_at(address, Match::inside);
+  if (!block || !holds(*block)) return std::nullopt;
+  return recent[next++ % recent.size()] = *block;
+}
+
+}  // namespace
+
+std::optional<SeenBlock> block_holding(Address address) {
+  if (!process.has_driver() || !may_use_pools()) return std::nullopt;
+  if (auto own = books().pooled_at(address))
+    return SeenBlock{own->start, own->size, &process.pool(Kind::device, own->device)};
+  if (auto opened = opened_block_holding(address)) return opened;
+  // An adapter's blocks on slabs keep the driver's answers, which agree with the driver's handles.
+  int device = -1;
+  uint64_t has_legacy_handle = 0;
+  CUpointer_attribute which[] = {CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                                 CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE};
+  void* answers[] = {&device, &has_legacy_handle};
+  if (cu().PointerGetAttributes(std::size(which), which, answers, address) || has_legacy_handle)
+    return std::nullopt;
+  Pool* pool = process.existing_pool(Kind::device, device);
+  std::optional<Block> block = pool && pool->setting().maps_pages ? search(*pool, address) : std::nullopt;
+  return block ? std::optional(SeenBlock{block->start, block->size, pool}) : std::nullopt;
+}
+
+Hooks query_hooks() {
+  return {{"cuMemGetInfo", to<get_info>, kWideAddresses},
+          {"cuMemGetAddressRange", to<get_range>, kWideAddresses},
+          {"cuMemPoolGetAttribute", to<get_pool_attribute>, 11020},
+          {"cuMemPoolSetAttribute", to<set_pool_attribute>, 11020},
+          {"cuPointerGetAttribute", to<get_attribute>, 4000},
+          {"cuPointerGetAttributes", to<get_attributes>, 7000},
+          {"cuPointerSetAttribute", to<set_attribute>, 6000},
+          {"cuMemRetainAllocationHandle", to<retain_page>, 11000}};
+}
+
+}  // namespace vrampool::core::watch

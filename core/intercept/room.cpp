@@ -1,0 +1,123 @@
+#include "intercept/room.hpp"
+
+namespace vrampool::core::watch {
+namespace {
+
+// cuBLAS, cuSOLVER and cuDNN together load less than this.
+constexpr size_t kHeadroom = 512 * kMiB;
+constexpr int kAnyDevice = -1;
+
+size_t reserved_by(Pool& pool) {
+  return pool.with_ledger([](const Ledger& ledger) { return ledger.reserved; });
+}
+
+bool give_back(Kind kind, int device, Pool::Trim how, size_t bytes) {
+  bool has_given = false;
+  process.for_each_pool([&](Pool& pool) {
+    const PoolSetting& setting = pool.setting();
+    if (setting.kind != kind || (device != kAnyDevice && setting.device != device)) return;
+    size_t before = reserved_by(pool);
+    pool.trim(how, bytes);
+    has_given |= reserved_by(pool) < before;
+  });
+  return has_given;
+}
+
+// A program that probes for the largest size must get its error at once, and keep its cache.
+bool is_hopeless(int device, size_t bytes) {
+  Pool* pool = process.existing_pool(Kind::device, device);
+  if (!pool) return true;
+  size_t unused = pool->with_ledger([](const Ledger& ledger) { return ledger.unused(); });
+  return unused == 0 || bytes > unused + process.device_memory(device).obtainable();
+}
+
+// Only the pool's own memory: a library's cache may be what is calling, in the middle of its books.
+[[gnu::cold]] CUresult repeat(Call& call, Kind kind, int device, size_t bytes) {
+  if (!process.has_driver() || !may_use_pools() || (device != kAnyDevice && is_hopeless(device, bytes)))
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  for (Pool::Trim how : {Pool::Trim::to_floor_no_wait, Pool::Trim::to_floor})
+    for (size_t step = std::clamp(bytes, kHeadroom, kSizeBound); give_back(kind, device, how, step);
+         step = std::min(2 * step, kSizeBound)) {
+      CUresult result = call.pass_on();
+      if (result == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
+        return CUDA_ERROR_OUT_OF_MEMORY;  // by the first try
+      if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
+    }
+  return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+// No function of the driver that is listed below takes more arguments.
+CUresult repeated(Call& call, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word) {
+  return pass_on_with_room(call, Kind::device, kAnyDevice, 0);
+}
+
+void keep_headroom() {
+  // Libraries load hundreds of modules, and asking the driver is slow.
+  static std::atomic<uint64_t> roomy_at[Process::kMostDevices];
+  if (!process.has_driver() || !current_context() || !may_use_pools()) return;
+  int device = current_device();
+  Pool* pool = process.existing_pool(Kind::device, device);
+  if (!pool) return;
+  auto [unused, growths] =
+      pool->with_ledger([](const Ledger& ledger) { return std::pair(ledger.unused(), ledger.growths); });
+  if (unused < kPageSize || roomy_at[device] == growths) return;
+  size_t free = process.device_memory(device).obtainable();
+  if (free < kHeadroom)
+    pool->trim(Pool::Trim::to_floor_no_wait, kHeadroom - free);
+  else
+    roomy_at[device] = growths;
+}
+
+// A library that loads code is starting up. Much of what it takes next, it takes by the driver's private
+// ways.
+CUresult loading(Call& call, Word, Word, Word, Word, Word, Word, Word, Word) {
+  keep_headroom();
+  return pass_on_with_room(call, Kind::device, kAnyDevice, 0);
+}
+
+}  // namespace
+
+CUresult pass_on_with_room(Call& call, Kind kind, int device, size_t bytes) {
+  CUresult result = call.pass_on();
+  if (result != CUDA_ERROR_OUT_OF_MEMORY) [[likely]]
+    return result;
+  return kind == Kind::pinned ? repeat(call, kind, kAnyDevice, bytes)
+                              : repeat(call, Kind::device, device, bytes);
+}
+
+// Each has done nothing when it fails. Code is loaded lazily, so even a query about a kernel may run out.
+Hooks room_hooks() {
+  Hooks hooks;
+  for (const char* name : {"cuModuleLoad*", "cuLibraryLoad*", "cuLibraryGetModule"})
+    hooks.push_back({name, to<loading, 32>});
+  for (const char* name : {"cuLaunchKernel*",
+                           "cuLaunchCooperativeKernel",
+                           "cuModuleGetFunction",
+                           "cuModuleGetGlobal",
+                           "cuLibraryGet*",
+                           "cuKernelGetFunction",
+                           "cuKernelGetAttribute",
+                           "cuKernelSetAttribute",
+                           "cuFuncLoad",
+                           "cuFuncGetAttribute",
+                           "cuFuncSetAttribute",
+                           "cuOccupancy*",
+                           "cuGraphInstantiate*",
+                           "cuGraphUpload",
+                           "cuGraphLaunch",
+                           "cuGraphAddKernelNode",
+                           "cuCtxCreate",
+                           "cuCtxSetLimit",
+                           "cuDevicePrimaryCtxRetain",
+                           "cuGreenCtxCreate",
+                           "cuEventCreate",
+                           "cuArrayCreate",
+                           "cuArray3DCreate",
+                           "cuMipmappedArrayCreate",
+                           "cuMemSetAccess",
+                           "cuMemHostRegister"})
+    hooks.push_back({name, to<repeated, 192>});
+  return hooks;
+}
+
+}  // namespace vrampool::core::watch

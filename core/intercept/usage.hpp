@@ -1,0 +1,12 @@
+// What a process under `vrampool run` reports as it ends.
+#pragma once
+
+#include <string>
+
+namespace vrampool::core::watch {
+
+// Appends a line for each pool that was used, or had memory outside it. Tabs part the columns. It makes no
+// driver call, and does nothing if the file is gone.
+void append_usage(const std::string& path, const std::string& program);
+
+}  // namespace vrampool::core::watch
