@@ -27,6 +27,29 @@ foreach(sanitizer thread address)
   add_test(NAME races_${sanitizer} COMMAND ${with_fixed_layout} $<TARGET_FILE:races_${sanitizer}>)
 endforeach()
 
+# The watch, over the stand-in driver. Each line of cases.txt has a case and its settings.
+file(GLOB stand_in_sources tests/cpp/stand_in/*.cpp)
+file(STRINGS tests/cpp/watch/cases.txt watch_cases)
+add_library(stand_in SHARED ${stand_in_sources} core/base/environment.cpp core/base/sizes.cpp
+            core/driver/simulated/simulated_memory.cpp core/driver/simulated/simulated_streams.cpp)
+set_up_core(stand_in)
+set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1 UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
+                      CXX_VISIBILITY_PRESET hidden)
+target_link_options(stand_in PRIVATE LINKER:-Bsymbolic
+                    "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/tests/cpp/stand_in/exports.map")
+foreach(sanitizer thread address)
+  add_program(watch_${sanitizer} tests/cpp/watch/cases.cpp core_${sanitizer})
+  target_include_directories(watch_${sanitizer} SYSTEM PRIVATE "${cuda_headers}")
+  target_link_libraries(watch_${sanitizer} PRIVATE stand_in)
+  foreach(line ${watch_cases})
+    string(REPLACE " " ";" settings "${line}")
+    list(POP_FRONT settings case)
+    list(GET settings -1 setting)
+    add_test(NAME ${case}_${sanitizer} COMMAND ${CMAKE_COMMAND} -E env WATCH=${setting} VRAMPOOL_BACKEND=cuda
+             VRAMPOOL_SIMULATED_MEMORY=4GiB ${with_fixed_layout} $<TARGET_FILE:watch_${sanitizer}> ${case})
+  endforeach()
+endforeach()
+
 add_program(model tests/cpp/model/main.cpp core_address)
 foreach(case sound endless driver_error driver_shortage host_shortage)
   add_test(NAME model_${case} COMMAND ${with_fixed_layout} $<TARGET_FILE:model> ${case} 4)

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from support.building import TESTS, output_of
+from support.building import TESTS, flags, output_of
 
 CORE = TESTS.parent / "core"
 COMPILER = os.environ.get("CXX", "c++")
@@ -65,3 +65,13 @@ def variables_for(folder):
         "VRAMPOOL_SIMULATED_DEVICES": "1",
         "VRAMPOOL_SIMULATED_MEMORY": "4GiB",
     }
+
+
+def watch_cases():
+    """Each case of cpp/watch/cases.cpp, with each setting of the watch that it is for."""
+    lines = map(str.split, (TESTS / "cpp/watch/cases.txt").read_text().splitlines())
+    return [(case, setting) for case, *settings in lines for setting in settings]
+
+
+def build_watch_cases(folder, *driver_options):
+    build(folder / "cases", [TESTS / "cpp/watch/cases.cpp"], *driver_options, "-l:libcuda.so.1", *flags())

@@ -27,7 +27,8 @@ def install(*libraries: str, limit: Size | None = None, everything: bool = False
     """Puts these libraries on the pool, or with none named, every supported one.
 
     A named library is imported now, and raises if it can't be pooled. `limit` caps each device's pool.
-    With `everything`, plain cudaMalloc memory comes from the pool too. Returns the status of every library asked for so far.
+    With `everything`, plain cudaMalloc memory comes from the pool too.
+    Returns the status of every library asked for so far.
     """
     for library in libraries:
         to_choice(library, "library", tuple(LIBRARIES))

@@ -134,7 +134,7 @@ def _finish_recording(settings: Settings, recording: Recording) -> None:
 
 
 def _traces_of_ended_children(first: Path, first_process: int, began: float) -> list[tuple[int, Path]]:
-    """A child with no Python has written no report, nor one that was killed, as a multiprocessing.Pool's are."""
+    """A child with no Python has written no report, nor has one that was killed, as a Pool's workers are."""
     found = []
     with contextlib.suppress(OSError):
         for path in first.parent.iterdir():

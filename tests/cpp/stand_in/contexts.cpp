@@ -160,6 +160,14 @@ CUresult cuCtxGetId(CUcontext handle, unsigned long long* id) {
   return call([&] { output(id) = live_context(handle).id; });
 }
 
+CUresult cuCtxGetFlags(unsigned* flags) {
+  return call([&] { output(flags) = current_context().flags; });
+}
+
+CUresult cuCtxSetFlags(unsigned flags) {
+  return call([&] { current_context().flags = flags; });
+}
+
 CUresult cuCtxGetApiVersion(CUcontext handle, unsigned* version) {
   return call([&] {
     live_context(handle);

@@ -91,6 +91,7 @@ struct Context {
   int device = 0;
   bool is_primary = false;
   int id = 0;  // 0 while it is destroyed, or not yet started
+  unsigned flags = 0;
   int retained = 0;
   int times_current = 0;
   Stream legacy{};

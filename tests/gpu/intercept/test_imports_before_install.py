@@ -14,7 +14,8 @@ PROBES = {
         "buffer = device.allocate(8 * MIB, stream=stream); is_seen = vrampool.pool().in_use >= buffer.size"
     ),
     "jax": (
-        "array = jax.numpy.ones(2 * MIB).block_until_ready(); is_seen = vrampool.pool().in_use >= array.nbytes"
+        "array = jax.numpy.ones(2 * MIB).block_until_ready(); "
+        "is_seen = vrampool.pool().in_use >= array.nbytes"
     ),
 }
 PACKAGES = {"numba.cuda": "numba_cuda", "cuda.core": "cuda"}

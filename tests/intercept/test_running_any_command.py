@@ -1,0 +1,99 @@
+"""`vrampool run` on programs with no Python, over the stand-in driver."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from support import stand_in
+from support.building import TESTS, output_of
+
+from vrampool._run import preloading
+from vrampool._trace.read import read_trace
+
+OUT_OF_MEMORY = 2
+ROW = r"\d+ unchanged +device 0 +64 MiB +64 MiB +unchanged 64 MiB"
+
+
+@pytest.fixture(scope="session")
+def unchanged(tmp_path_factory, driver_folder):
+    def fill(folder):
+        source = TESTS / "cpp/watch/unchanged.cpp"
+        stand_in.build(folder / "unchanged", [source], f"-L{driver_folder}", "-l:libcuda.so.1")
+
+    return stand_in.built_once(tmp_path_factory, "with a space", fill) / "unchanged"
+
+
+@pytest.fixture
+def run(on_stand_in, tmp_path):
+    def run(*words, **variables):
+        return subprocess.run(
+            [sys.executable, "-m", "vrampool", "run", *map(str, words)],
+            env=os.environ | on_stand_in | {"TMPDIR": str(tmp_path)} | variables,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+
+    yield run
+    assert not list(tmp_path.glob("vrampool-run-*"))
+
+
+def test_a_binary_is_pooled_and_the_table_shows_what_was_outside(run, unchanged):
+    result = run(unchanged, 64)
+    assert result.returncode == 0, result.stderr
+    assert re.search(ROW, result.stderr), result.stderr
+    assert re.search(r"Peak outside.*pinned +0 B +0 B +unchanged 1 MiB", result.stderr, re.S), result.stderr
+
+
+def test_a_binary_is_limited_and_keeps_its_exit_status(run, unchanged):
+    assert run("--limit", "32MiB", unchanged, 64).returncode == OUT_OF_MEMORY
+
+
+def test_a_shell_script_has_a_row_for_each_process(run, unchanged, tmp_path):
+    (script := tmp_path / "job").write_text('#!/bin/sh\n"$1" 64 && "$1" 64 && exit 3\n')
+    script.chmod(0o755)
+    result = run(script, unchanged)
+    assert (result.returncode, len(re.findall(ROW, result.stderr))) == (3, 2), result.stderr
+
+
+def test_a_binary_is_recorded_and_reported(run, unchanged, tmp_path):
+    result = run("--record", "trace.csv.gz", "--report", "page.html", unchanged, 64)
+    assert "unchanged" in (tmp_path / "page.html").read_text(), result.stderr
+    assert "unchanged" in read_trace(tmp_path / "trace.csv.gz").libraries
+
+
+def test_without_the_watch_a_binary_runs_as_it_is(run, unchanged):
+    result = run("--limit", "32MiB", unchanged, 64, VRAMPOOL_INTERCEPT="0")
+    assert (result.returncode, "VRAMPOOL_INTERCEPT=0 is set" in result.stderr) == (0, True), result.stderr
+
+
+@pytest.mark.parametrize("reason", ["statically linked", "set-id"])
+def test_a_program_that_cannot_be_reached_runs_and_says_why(run, tmp_path, reason):
+    (source := tmp_path / "source.cpp").write_text("int main() { return 5; }")
+    program = stand_in.build(tmp_path / "program", [source], *(["-static"] if "static" in reason else []))
+    if reason == "set-id":
+        if os.getuid() != 0:
+            pytest.skip("only root can give a file to another group")
+        os.chown(program, -1, 12345)
+        program.chmod(0o2755)
+    result = run(program)
+    assert (result.returncode, reason in result.stderr) == (5, True), result.stderr
+
+
+def test_a_child_that_never_uses_cuda_loads_neither_the_pool_nor_cpp(run):
+    maps = run("cat", "/proc/self/maps").stdout
+    assert "libvrampool_preload" in maps
+    assert not re.search(r"libvrampool\.so|libstdc\+\+|libcuda", maps)
+
+
+def test_dlopen_still_searches_its_callers_own_path(tmp_path):
+    (tmp_path / "own").mkdir()
+    (source := tmp_path / "source.cpp").write_text(
+        '#include <dlfcn.h>\nint main() { return !dlopen("libown.so", RTLD_NOW); }'
+    )
+    stand_in.build(tmp_path / "own/libown.so", [], "-shared")
+    program = stand_in.build(tmp_path / "program", [source], "-ldl", "-Wl,-rpath,$ORIGIN/own")
+    assert output_of(program, LD_PRELOAD=str(preloading._LIBRARY)) == ""
