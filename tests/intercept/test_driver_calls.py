@@ -51,7 +51,7 @@ take(8 << 20)
 assert cuda.cuMemFree_v2(early) == 0
 assert (vrampool.stats().outside, vrampool.stats().in_use) == ({}, 8 << 20)
 assert cuda.cuMemGetInfo_v2(None, ctypes.byref(total := ctypes.c_size_t())) == 0
-assert (total.value, vrampool.device_memory().total) == (1 << 30, 4 << 30)
+assert (total.value, vrampool.device_memory()[1]) == (1 << 30, 4 << 30)
 """
     run_python(STARTS_CUDA + code, **on_stand_in)
 
@@ -81,7 +81,8 @@ def test_a_legacy_handle_opens_only_where_vrampool_is_installed(on_stand_in):
 class Handle(ctypes.Structure):
     _fields_ = [("bytes", ctypes.c_ubyte * 64)]
 start()
-result = cuda.cuIpcOpenMemHandle_v2(ctypes.byref(block := ctypes.c_void_p()), Handle.from_buffer_copy(sent), 1)
+block = ctypes.c_void_p()
+result = cuda.cuIpcOpenMemHandle_v2(ctypes.byref(block), Handle.from_buffer_copy(sent), 1)
 """
     writes = """
 assert result == cuda.cuMemsetD8Async(block, 7, ctypes.c_size_t(1024), None) == 0

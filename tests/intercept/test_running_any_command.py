@@ -1,5 +1,6 @@
 """`vrampool run` on programs with no Python, over the stand-in driver."""
 
+import gzip
 import os
 import re
 import subprocess
@@ -10,10 +11,9 @@ from support import stand_in
 from support.building import TESTS, output_of
 
 from vrampool._run import preloading
-from vrampool._trace.read import read_trace
 
 OUT_OF_MEMORY = 2
-ROW = r"\d+ unchanged +device 0 +64 MiB +64 MiB +unchanged 64 MiB"
+ROW = r"\d+ unchanged +device 0 +64.00 MiB +64.00 MiB +unchanged 64.00 MiB"
 
 
 @pytest.fixture(scope="session")
@@ -45,7 +45,7 @@ def test_a_binary_is_pooled_and_the_table_shows_what_was_outside(run, unchanged)
     result = run(unchanged, 64)
     assert result.returncode == 0, result.stderr
     assert re.search(ROW, result.stderr), result.stderr
-    assert re.search(r"Peak outside.*pinned +0 B +0 B +unchanged 1 MiB", result.stderr, re.S), result.stderr
+    assert re.search(r"Peak outside.*pinned +0 B +0 B +unchanged 1.00 MiB", result.stderr, re.S), result.stderr
 
 
 def test_a_binary_is_limited_and_keeps_its_exit_status(run, unchanged):
@@ -62,7 +62,7 @@ def test_a_shell_script_has_a_row_for_each_process(run, unchanged, tmp_path):
 def test_a_binary_is_recorded_and_reported(run, unchanged, tmp_path):
     result = run("--record", "trace.csv.gz", "--report", "page.html", unchanged, 64)
     assert "unchanged" in (tmp_path / "page.html").read_text(), result.stderr
-    assert "unchanged" in read_trace(tmp_path / "trace.csv.gz").libraries
+    assert b",unchanged" in gzip.decompress((tmp_path / "trace.csv.gz").read_bytes())
 
 
 def test_without_the_watch_a_binary_runs_as_it_is(run, unchanged):

@@ -49,7 +49,7 @@ def test_the_pool_works_on_it(on_stand_in, mapping):
                 vrampool.copy(block, sent)
                 vrampool.copy(received, block)
                 assert (received == sent).all()
-                assert vrampool.device_memory().free == before.free - vrampool.pool().reserved < before.free
+                assert vrampool.device_memory()[0] == before[0] - vrampool.pool().reserved < before[0]
             received[:] = 0
         vrampool.free_unused()
         assert vrampool.device_memory() == before

@@ -74,15 +74,14 @@ def run(
 def _replace_process(command: Command, settings: launch.Settings) -> NoReturn:
     """So that signals and the exit status need no go-between."""
     variables = launch.environment_for(settings)
+    reason = why_unreachable(command.executable)
     try:
         variables |= preloading.variables_for(settings)
     except vrampool.Error as error:
-        if command.executable != sys.executable:
-            usage.say([f"vrampool: only Python processes get the pool: {error}"])
-    if reason := why_unreachable(command.executable):
+        reason = str(error)
+    if reason and not command.is_python:
         usage.say([f"vrampool: {command.words[0]} runs without the pool: {reason}"])
-        if command.executable != sys.executable:
-            os.unlink(settings.usage_file)  # nothing in it will print the table
+        os.unlink(settings.usage_file)  # nothing in it will print the table
     # Python ignores these, and the program would inherit that.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)

@@ -17,6 +17,10 @@ class Command(NamedTuple):
     executable: str
     words: list[str]
 
+    @property
+    def is_python(self) -> bool:
+        return self.executable == sys.executable or Path(self.executable).name.startswith("python")
+
 
 def resolve(words: list[str]) -> Command:
     """A module or a Python script runs in this Python. Anything else runs as a shell would run it."""
