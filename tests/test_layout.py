@@ -39,6 +39,7 @@ CPP_ORDER = [
     "core/supply",
     "core/observe",
     "core/pool",
+    "core/sleep",
     "core/process",
     "core/transfer",
     "core/sharing",

@@ -52,6 +52,12 @@ template <class T>
   return *pointer;
 }
 
+std::vector<RegionId> regions_named(const char* const* names) {
+  std::vector<RegionId> found;
+  for (; names && *names; ++names) found.push_back(regions::known(*names));
+  return found;
+}
+
 }  // namespace
 
 vrampool_status vrampool_allocate(void** pointer, size_t size, int kind, int device, void* stream,
@@ -108,13 +114,28 @@ vrampool_status vrampool_stats(int kind, int device, vrampool_statistics* statis
     if (size <= sizeof size) refuse("set statistics->size to sizeof(vrampool_statistics) first");
     Statistics now = pool_of(kind, device).statistics();
     vrampool_statistics whole{size,        now.reserved,      now.in_use,      now.reserved - now.in_use,
-                              now.pending, now.peak_reserved, now.peak_in_use, now.driver_calls};
+                              now.pending, now.peak_reserved, now.peak_in_use, now.driver_calls,
+                              now.asleep,  now.overflow};
     std::memcpy(statistics, &whole, std::min(size, sizeof whole));
   });
 }
 
 vrampool_status vrampool_free_unused(int kind, int device) {
   return guarded([&] { pool_of(kind, device).trim(Pool::Trim::all); });
+}
+
+vrampool_status vrampool_region(const char* name) {
+  return guarded([&] { regions::set_for_this_thread(name ? process.region_named(name) : 0); });
+}
+
+vrampool_status vrampool_sleep(const char* const* regions, const char* const* discard, double timeout) {
+  return guarded(
+      [&] { process.sleeper.sleep({regions_named(regions), regions_named(discard), Seconds(timeout)}); });
+}
+
+vrampool_status vrampool_wake(const char* const* regions, double timeout) {
+  return guarded(
+      [&] { process.sleeper.wake({.regions = regions_named(regions), .timeout = Seconds(timeout)}); });
 }
 
 const char* vrampool_last_error(void) { return last_error; }

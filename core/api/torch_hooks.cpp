@@ -156,9 +156,11 @@ class Hooks final : public TorchHooks {
 
   TorchUsage usage_in(Ledger& ledger) const {
     const Usage& usage = ledger.usage(owner_);
-    return {{usage.bytes, usage.peak_bytes, usage.bytes_ever},
+    // To PyTorch, a tensor that sleeps is still allocated.
+    size_t bytes = usage.bytes + usage.asleep, reach = usage.reach + usage.asleep;
+    return {{bytes, std::max(bytes, usage.peak_bytes), usage.bytes_ever},
             {usage.blocks, usage.peak_blocks, usage.blocks_ever},
-            {usage.reach, usage.peak_reach, usage.reach + ledger.released_ever},
+            {reach, std::max(reach, usage.peak_reach), reach + ledger.released_ever},
             ledger.growths,
             ledger.shrinks};
   }

@@ -61,6 +61,8 @@ size_t pinned_limit(size_t host_memory) {
   return size_variable("VRAMPOOL_PINNED_LIMIT", host_memory / 2, host_memory);
 }
 
+size_t overflow(size_t device_memory) { return size_variable("VRAMPOOL_OVERFLOW", 0, device_memory); }
+
 int simulated_devices() {
   std::string value = variable("VRAMPOOL_SIMULATED_DEVICES");
   if (value.empty()) return 1;

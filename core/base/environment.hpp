@@ -17,6 +17,7 @@ bool wants_guards();
 bool allows_watch();
 size_t device_limit(size_t device_memory);
 size_t pinned_limit(size_t host_memory);
+size_t overflow(size_t device_memory);
 
 // The machine's, or the cgroup's if that is less.
 size_t host_memory();

@@ -124,6 +124,8 @@ class Driver {
   virtual Address reserve_addresses(size_t size, size_t alignment) = 0;
   virtual void free_addresses(Address start, size_t size) = 0;
   virtual PageHandle create_page(int device, size_t size) = 0;
+  // In host memory. Once it is mapped and opened, kernels use it over the bus.
+  virtual PageHandle create_host_page(int device, size_t size) = 0;
   virtual void release_page(PageHandle page) = 0;
   virtual void map(Address start, size_t size, PageHandle page) = 0;
   virtual void open(Address start, size_t size, std::span<const int> devices) = 0;

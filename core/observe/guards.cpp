@@ -29,6 +29,11 @@ void Guards::arm(Origin block, StreamRef stream) {
   armed_[block.start] = std::move(block);
 }
 
+void Guards::forget(Address start) {
+  std::lock_guard lock(mutex_);
+  armed_.erase(start);
+}
+
 void Guards::check(Address start, bool poison) {
   std::unique_lock lock(mutex_);
   auto entry = armed_.extract(start);

@@ -22,6 +22,9 @@ class Guards {
   // Waits for all queued work, and reports damage on stderr. Does nothing while a capture is open.
   void check(Address start, bool poison);
 
+  // For a block whose guards are off the card, or lost. Needs no scope, and may run under the lock.
+  void forget(Address start);
+
   // The report of this thread's last check that found damage, once.
   static std::string take_report();
 

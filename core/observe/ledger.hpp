@@ -16,6 +16,7 @@ constexpr size_t kNoLimit = VRAMPOOL_NO_LIMIT;
 struct Usage {
   size_t bytes = 0, peak_bytes = 0;
   size_t high_water = 0;  // a peak that only trimming lowers
+  size_t asleep = 0;      // beside `bytes`
   size_t blocks = 0, peak_blocks = 0;
   size_t limit = kNoLimit;
   // Its own bytes plus the pool's unused ones: what the library would call reserved.
@@ -27,10 +28,13 @@ class Ledger {
  public:
   size_t reserved = 0, peak_reserved = 0;
   size_t in_use = 0, peak_in_use = 0;
+  size_t overflow = 0;  // the part of `reserved` in host memory
+  size_t asleep = 0;    // in live blocks that are off the card, and so neither in use nor reserved
   std::array<Usage, Owners::kMost> by_owner;
   uint64_t growths = 0, shrinks = 0, released_ever = 0;
 
   size_t unused() const { return reserved - in_use; }
+  size_t on_card() const { return reserved - overflow; }
   // Changes with every allocation and every free.
   uint64_t activity() const {
     uint64_t calls = 0;
@@ -57,6 +61,26 @@ class Ledger {
     in_use -= size;
     by_owner[owner].bytes -= size;
     --by_owner[owner].blocks;
+  }
+
+  void note_asleep(Owner owner, size_t size) {
+    in_use -= size;
+    asleep += size;
+    by_owner[owner].bytes -= size;
+    by_owner[owner].asleep += size;
+  }
+
+  // `to_be_freed`: the block never comes back, so it makes no peak.
+  void note_awake(Owner owner, size_t size, bool to_be_freed) {
+    Usage& usage = by_owner[owner];
+    in_use += size;
+    asleep -= size;
+    usage.bytes += size;
+    usage.asleep -= size;
+    if (to_be_freed) return;
+    peak_in_use = std::max(peak_in_use, in_use);
+    usage.peak_bytes = std::max(usage.peak_bytes, usage.bytes);
+    usage.high_water = std::max(usage.high_water, usage.bytes);
   }
 
   void set_reserved(size_t bytes) {

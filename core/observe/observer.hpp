@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "observe/owners.hpp"
+#include "observe/region_names.hpp"
 #include "order/streams.hpp"
 
 namespace vrampool::core {
@@ -18,6 +19,7 @@ struct PoolEvent {
   Owner owner = 0;
   StreamKey stream = 0;
   std::string_view line{};  // the line of Python that asked, if any observer wants it
+  RegionId region = 0;
 };
 
 // Pools call these under their own locks, from any thread. None may throw or call a pool.
@@ -31,6 +33,9 @@ class Observer {
   // A block that was live before the observing began.
   virtual void found(const PoolEvent&) noexcept {}
   virtual void failed(const PoolEvent&) noexcept {}
+  // A live block has left the card, or come back.
+  virtual void slept(const PoolEvent&) noexcept {}
+  virtual void woke(const PoolEvent&) noexcept {}
   // `size` is the pool's new total.
   virtual void reserved(const PoolEvent&) noexcept {}
 };

@@ -1,6 +1,5 @@
 #include "pool/arena.hpp"
 
-#include "supply/page_supply.hpp"
 #include "supply/slab_supply.hpp"
 
 namespace vrampool::core {
@@ -74,11 +73,18 @@ Lane* Arena::lane_held_for(const Range* block, bool ordered, CaptureList open) {
 void Arena::put_back(Range* block, Lane& lane) {
   blocks_.remove(block);
   --block->lane->blocks;
+  block->overflows = false;
   if (&lane != current_lane_ || !lane.stream) unfenced_ += block->size;
   if (block->stitched) [[unlikely]]
     supply_->take_apart(block, lane, fences_.now());
   else
     space_.give(block, lane, fences_.now());
+}
+
+void Arena::empty_limbo() {
+  if (limbo_.bytes == 0) return;
+  pages()->release_all(limbo_);
+  space_.move(limbo_, space_.clean, fences_.now());
 }
 
 // Pinned memory belongs to no device, and must not cost a context on one that the program does not use.
@@ -98,6 +104,20 @@ Supply& Arena::supply() {
   supply_ = std::make_unique<PageSupply>(counted_, space_, setting_.device);
   for (int peer : peers_) supply_->open_to(peer);
   return *supply_;
+}
+
+bool Arena::add_slab(size_t size, SpinLock::Held& lock) {
+  auto& slabs = static_cast<SlabSupply&>(supply());
+  Driver* driver = counted_.operator->();
+  Address start = 0;
+  if (!fits([&] { start = (Unlocked(lock), driver->allocate_slab(setting_.kind, size)); })) return false;
+  try {
+    slabs.adopt({start, size});
+  } catch (...) {
+    counted_->free_slab(setting_.kind, start, size);
+    throw;
+  }
+  return true;
 }
 
 size_t Arena::largest_hole(Lane& source) {

@@ -3,11 +3,13 @@
 // supply puts them back first.
 #pragma once
 
+#include "base/spin_lock.hpp"
 #include "order/fences.hpp"
 #include "order/lanes.hpp"
 #include "pool/recent_blocks.hpp"
 #include "pool/setting.hpp"
 #include "space/block_table.hpp"
+#include "supply/page_supply.hpp"
 #include "supply/placement.hpp"
 
 namespace vrampool::core {
@@ -63,6 +65,9 @@ class Arena {
   // For blocks that wait for a fence: those whose callers named no stream, and all others.
   Lane& streamless() { return lanes_.streamless; }
   Lane& parked() { return lanes_.parked; }
+  // For spilled blocks. Their vacated pages must leave the books before anyone may take the rest.
+  Lane& limbo() { return limbo_; }
+  void empty_limbo();
   void put_back(Range* block, Lane& lane);
 
   Lanes& lanes() {
@@ -83,14 +88,20 @@ class Arena {
   DeviceScope enter();
   int context_device() const { return context_device_; }
   size_t reserved() const { return supply_ ? supply_->reserved() : 0; }
+  size_t overflow() const { return supply_ ? supply_->overflow() : 0; }
   size_t growth_step() const;
   uint64_t driver_calls() const { return counted_.calls(); }
   bool has_supply() const { return supply_ != nullptr; }
   // Made on first use, since it needs a context. Needs a DeviceScope, as shrink() does.
   Supply& supply();
+  // Null on slabs, and before the first use.
+  PageSupply* pages() { return setting_.maps_pages ? static_cast<PageSupply*>(supply_.get()) : nullptr; }
+  // Has the driver make a slab with no lock held, so that several threads can. False if it has no memory.
+  bool add_slab(size_t size, SpinLock::Held& lock);
   size_t largest_hole(Lane& source);
   void shrink(size_t target, size_t floor);
   void open_to(int device);
+  const std::vector<int>& peers() const { return peers_; }
 
  private:
   void keep_or_put_back(Range* block);
@@ -112,6 +123,7 @@ class Arena {
 
   RecentBlocks recent_;
   FreeSpace space_;
+  Lane limbo_;
   Placement placement_{space_, setting_.maps_pages, setting_.page_rules};
   Lanes lanes_{setting_.driver, setting_.captures, space_,
                setting_.kind == Kind::pinned ? -1 : setting_.device};

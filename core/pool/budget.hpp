@@ -14,6 +14,8 @@ class Budget {
   Ledger ledger;
   size_t limit;
   size_t floor = 0;  // what reserve() took
+  size_t overflow_limit = 0;
+  size_t promised = 0;  // to growth that is under way outside the lock
 
   bool owner_may_take(const Request& request) const {
     return ledger.allows(request.owner, round_up(request.size, kAlignment));
@@ -33,7 +35,7 @@ class Budget {
   // with a limit.
   bool could_ever_serve(const Request& request, size_t size) const {
     bool is_oversubscribed = setting_.kind == Kind::managed && limit != kNoLimit;
-    return size <= (is_oversubscribed ? limit : std::min(limit, setting_.capacity)) &&
+    return size <= (is_oversubscribed ? limit : std::min(limit, setting_.capacity) + overflow_limit) &&
            request.size <= ledger.by_owner[request.owner].limit;
   }
 
@@ -42,14 +44,22 @@ class Budget {
     size_t most = limit;
     // Nothing tells how much of it is on the card already, so all of it counts against what is free.
     if (setting_.kind == Kind::managed && limit == kNoLimit) most = setting_.driver.memory().free;
+    if (overflow_limit > 0) {
+      // A program that overflows has filled the card, and must still be able to load its kernels.
+      size_t free = setting_.driver.memory().free, spared = std::min(512 * kMiB, setting_.capacity / 128);
+      most = std::min(most, ledger.on_card() + free - std::min(free, spared));
+    }
     most = std::min(most, kSizeBound / 2);
-    return most - std::min(most, ledger.reserved);
+    return most - std::min(most, ledger.on_card() + promised);
   }
+  // The same, but no more than the card has.
+  size_t room_on_card() const { return std::min(room(), setting_.driver.memory().obtainable()); }
+  size_t host_room() const { return overflow_limit - ledger.overflow; }
 
   // The most that one more block of this owner could have, with so much free on the card.
-  size_t headroom(Owner owner, size_t free) const {
+  size_t headroom(Owner owner, size_t free, size_t on_host = 0) const {
     const Usage& own = ledger.by_owner[owner];
-    return std::min(std::min(limit, ledger.reserved + free) - ledger.in_use,
+    return std::min(std::min(limit, ledger.on_card() + free) + ledger.overflow + on_host - ledger.in_use,
                     own.limit - std::min(own.limit, own.bytes));
   }
 

@@ -10,21 +10,27 @@ namespace vrampool::core {
     return allocate_unusual(request);
   StreamKey key = key_of(request.stream, setting_.driver);
   Lock lock(lock_);
-  if (observers_.any()) [[unlikely]] {  // one came while this thread waited for the lock
+  if (is_unusual_) [[unlikely]] {  // it became so while this thread waited for the lock
     lock.unlock();
     return allocate_unusual(request);
   }
-  return serve(lock, request, arena_.lane_for(key));
+  return serve(lock, main_, request, main_.arena.lane_for(key));
 }
 
-[[gnu::always_inline]] inline Address Pool::serve(Lock& lock, const Request& request, Lane& lane) {
-  Range* block = budget_.owner_may_take(request) ? arena_.take_recent(range_size(request), lane) : nullptr;
-  if (!block) block = place(lock, request, lane);
+[[gnu::always_inline]] inline Address Pool::serve(Lock& lock, Region& region, const Request& request,
+                                                  Lane& lane) {
+  Range* block =
+      budget_.owner_may_take(request) ? region.arena.take_recent(range_size(request), lane) : nullptr;
+  if (!block) block = place(lock, region, request, lane);
+  return hand_out(block, request.owner);
+}
+
+[[gnu::always_inline]] inline Address Pool::hand_out(Range* block, Owner owner) {
   block->state = Range::State::live;
-  block->owner = request.owner;
+  block->owner = owner;
   block->users = Range::Users::own_stream;
   Block seen = as_seen(block);
-  budget_.ledger.add(request.owner, seen.size);
+  budget_.ledger.add(owner, seen.size);
   return seen.start;
 }
 
@@ -38,10 +44,11 @@ namespace vrampool::core {
     std::lock_guard lock(lock_);
     Range* block = blocks_.find(start);
     if (!block || block->state != Range::State::live) return false;
-    if (block->users == Range::Users::own_stream && block->lane->stream && !observers_.any() &&
-        (is_own || arena_.is_current(block, key) || arena_.is_own_stream(block, {key}))) [[likely]] {
+    if (block->users == Range::Users::own_stream && block->lane->stream && !is_unusual_ &&
+        (is_own || main_.arena.is_current(block, key) || main_.arena.is_own_stream(block, {key})))
+        [[likely]] {
       budget_.ledger.remove(block->owner, block->size);
-      arena_.keep_recent(block);
+      main_.arena.keep_recent(block);
       return true;
     }
   }

@@ -33,6 +33,11 @@ class Loans {
     return entry.tag;
   }
 
+  const Range* tagged(LoanTag tag) const {
+    auto found = tagged_.find(tag);
+    return found == tagged_.end() ? nullptr : found->second;
+  }
+
   Range* resume(LoanTag tag) {
     auto found = tagged_.find(tag);
     if (found == tagged_.end()) return nullptr;

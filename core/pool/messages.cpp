@@ -14,7 +14,7 @@ std::string advice_on(const Shortage& shortage, const PoolSetting& setting, cons
     return "Managed memory stays within the card's free memory unless you set a higher limit";
 
   std::string text;
-  size_t under_limit = budget.limit - ledger.reserved;
+  size_t under_limit = budget.limit - ledger.on_card();
   if (owner && size <= ledger.reserved - ledger.in_use - pending)
     text = std::string("The unused memory lies in pieces between live blocks, and ") +
            (setting.maps_pages ? "only whole pages, of 4 MiB or more, can be joined. "
@@ -25,6 +25,10 @@ std::string advice_on(const Shortage& shortage, const PoolSetting& setting, cons
     return text +
            "Free some arrays, or raise the limit with VRAMPOOL_PINNED_LIMIT. Its default is half of the "
            "host's memory";
+  if (owner && setting.maps_pages)
+    text += budget.overflow_limit > 0
+                ? "Its overflow into host memory is at most " + format_size(budget.overflow_limit) + ". "
+                : "With overflow, it could go on more slowly in host memory. ";
   return text + (budget.limit == kNoLimit ? "Free some arrays, or ask for less"
                                           : "Free some arrays, or raise the limit");
 }
@@ -51,14 +55,32 @@ std::string describe(const Shortage& shortage, const PoolSetting& setting, const
       text += owners.name(static_cast<Owner>(index)) + " " + format_size(bytes) + ", ";
   text += "unused " + format_size(ledger.reserved - ledger.in_use) + ", of which " +
           format_size(shortage.pending) + " is waiting for unfinished work, graphs or other processes. ";
+  if (ledger.overflow > 0) text += format_size(ledger.overflow) + " of it all is overflow, in host memory. ";
 
   if (shortage.card) {
     size_t free = shortage.card->free, total = shortage.card->total;
-    size_t others = total - free - std::min(total - free, setting.is_device_memory() ? ledger.reserved : 0);
+    size_t others = total - free - std::min(total - free, setting.is_device_memory() ? ledger.on_card() : 0);
     text += "The card has " + format_size(free) + " free of " + format_size(total) + "; others hold " +
             format_size(others) + " (contexts, other allocators and processes). ";
   }
   return text + advice_on(shortage, setting, budget);
+}
+
+std::string describe_no_room_to_return(size_t bytes, DeviceMemory card, const PoolSetting& setting,
+                                       const Budget& budget) {
+  std::string text = "out of memory: " + format_size(bytes) + " can't come back to " + title_of(setting) +
+                     ", and stays asleep. The pool holds " + format_size(budget.ledger.on_card());
+  if (budget.limit != kNoLimit) text += " of its limit of " + format_size(budget.limit);
+  return text + ", and the card has " + format_size(card.free) + " free of " + format_size(card.total) +
+         ". Free some memory, or put something else to sleep, and try again";
+}
+
+void warn_of_overflow(const PoolSetting& setting, const Budget& budget) noexcept try {
+  if (!setting.warn) return;
+  setting.warn(title_of(setting) + " is full at " + format_size(budget.ledger.on_card()) +
+               ", and has begun to overflow into host memory. Kernels that use those bytes are slower");
+} catch (const std::exception&) {
+  // The statistics still count it.
 }
 
 }  // namespace vrampool::core

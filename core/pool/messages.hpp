@@ -15,7 +15,13 @@ struct Shortage {
   std::optional<DeviceMemory> card;  // none for pinned memory
 };
 
+constexpr const char* kSlabsCannot =
+    "it is on slabs, which can't keep their addresses off the card. `vrampool doctor` says why";
+
 std::string title_of(const PoolSetting& setting);
 std::string describe(const Shortage& shortage, const PoolSetting& setting, const Budget& budget);
+std::string describe_no_room_to_return(size_t bytes, DeviceMemory card, const PoolSetting& setting,
+                                       const Budget& budget);
+void warn_of_overflow(const PoolSetting& setting, const Budget& budget) noexcept;
 
 }  // namespace vrampool::core

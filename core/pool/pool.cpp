@@ -9,7 +9,7 @@ Pool::Pool(const PoolSetting& setting)
       has_peers_(setting.driver.device_count() > 1) {
   if (setting.has_guards)
     guards_ = std::make_unique<Guards>(setting.driver, setting.captures, setting.owners);
-  note_observers();
+  note_unusual();
 }
 
 Address Pool::allocate_unusual(Request request) {
@@ -25,28 +25,34 @@ Address Pool::allocate_unusual(Request request) {
                                            : sight(request.stream);
 
   Lock lock(lock_);
+  await_opening(lock);
+  Region& region = region_numbered(has_regions_ ? regions::of_this_thread() : 0);
+  require_awake(region);
+  Stay stay(region);
   // As the fast path would place it, so that observing changes nothing.
-  Lane& lane = capture ? arena_.lane_for(capture, seen.key) : arena_.lane_for(seen.key);
+  Lane& lane = capture ? region.arena.lane_for(capture, seen.key) : region.arena.lane_for(seen.key);
   // The host touches such a block at once, so not even its own stream's order can vouch for it.
   bool awaits_own_stream = is_on_host && seen.key && !request.knows_its_uses;
-  if (awaits_own_stream) note_stream(request.stream, seen);
-  PoolEvent event{
-      setting_.kind, setting_.device, 0, request.size, request.owner, is_on_host ? 0 : lane.stream, line};
+  if (awaits_own_stream) note_stream(region, request.stream, seen);
+  PoolEvent event{setting_.kind, setting_.device, 0,
+                  request.size,  request.owner,   is_on_host ? 0 : lane.stream,
+                  line,          region.id};
   try {
     if (request.size > kLargestRequest) report_shortage(request.size, request.owner);
-    event.start = serve(lock, request, lane);
+    event.start = serve(lock, region, request, lane);
   } catch (const Error&) {
     if (!request.has_fallback) observers_.tell(&Observer::failed, event);
     throw;
   }
+  if (region.id) region.in_use += round_up(request.size, kAlignment);
   if (awaits_own_stream) add_user(find_live(event.start, Match::start), request.stream, seen);
   observers_.tell(&Observer::allocated, event);
-  lock.unlock();
 
   // A graph would replay the filling, and its block can't be checked while the graph may still run.
   if (guards_ && !capturing) {
+    Unlocked unlocked(lock);
     try {
-      DeviceScope scope(setting_.driver, arena_.context_device());
+      DeviceScope scope(setting_.driver, region.arena.context_device());
       guards_->arm({event.kind, event.device, event.start, event.size, event.owner, line}, request.stream);
     } catch (...) {
       free(event.start, StreamRef{});
@@ -56,27 +62,66 @@ Address Pool::allocate_unusual(Request request) {
   return event.start;
 }
 
-[[gnu::noinline]] Range* Pool::place(Lock& lock, Request request, Lane& lane) {
+[[gnu::noinline]] Range* Pool::place(Lock& lock, Region& region, Request request, Lane& lane) {
   size_t size = range_size(request);
-  arena_.note_request(size);
+  region.arena.note_request(size);
   blocks_.prepare();
 
   ++lane.blocks;  // which also keeps the lane from being swept meanwhile
   Range* block = nullptr;
   try {
-    if (reclaimer_.uses.bytes() > 0 && setting_.is_device_memory() && lane.stream && !lane.held) [[unlikely]]
-      note_stream(request.stream, {lane.stream, false, setting_.device});
-    reclaimer_.fence_early_if_due();
-    if (budget_.owner_may_take(request)) block = arena_.take_at_hand(size, arena_.source_for(lane));
+    if (region.reclaimer.uses.bytes() > 0 && setting_.is_device_memory() && lane.stream && !lane.held)
+        [[unlikely]]
+      note_stream(region, request.stream, {lane.stream, false, setting_.device});
+    region.reclaimer.fence_early_if_due();
+    if (budget_.owner_may_take(request))
+      block = region.arena.take_at_hand(size, region.arena.source_for(lane));
     if (!block) [[unlikely]]
-      block = find_room(lock, request, lane);
+      block = find_room(lock, region, request, lane);
   } catch (...) {
     --lane.blocks;
     throw;
   }
   block->lane = &lane;
+  block->region = region.id;
   blocks_.insert(block);
   return block;
+}
+
+Region& Pool::region_numbered(RegionId id) {
+  Region* region = &main_;
+  while (region->id != id && region->next) region = region->next.get();
+  if (region->id == id) return *region;
+  auto fresh = std::make_unique<Region>(setting_, blocks_, id);
+  for (int peer : main_.arena.peers()) fresh->arena.open_to(peer);
+  return *(region->next = std::move(fresh));
+}
+
+size_t Pool::in_use_of(const Region& region) {
+  if (region.id) return region.in_use;
+  size_t bytes = budget_.ledger.in_use;
+  for_each_region([&](const Region& named) { bytes -= named.in_use; });
+  return bytes;
+}
+
+void Pool::expect_regions() {
+  Lock lock(lock_);
+  has_regions_ = setting_.is_device_memory();
+  note_unusual();
+}
+
+bool Pool::pass_blocks_on(StreamKey destroyed, StreamKey heir) {
+  Lock lock(lock_);
+  bool has_passed = false;
+  for_each_region([&](Region& region) { has_passed |= region.arena.lanes().pass_on(destroyed, heir); });
+  return has_passed;
+}
+
+bool Pool::has_lane_for(StreamKey stream) {
+  Lock lock(lock_);
+  bool has_one = false;
+  for_each_region([&](Region& region) { has_one |= region.arena.lanes().has(stream); });
+  return has_one;
 }
 
 Sighting Pool::sight(StreamRef stream) {
@@ -109,13 +154,19 @@ Sighting Pool::sight_capturing(StreamRef stream, std::shared_ptr<Capture>* found
 
 std::optional<std::pair<Block, LoanTag>> Pool::begin_loan(Address inside, LoanTag tag) {
   Lock lock(lock_);
+  await_opening(lock);
   Range* block = find_live(inside, Match::inside);
   if (!block) return std::nullopt;
+  if (!loans_.has(block)) require_awake(region_of(block));
   return std::pair(as_seen(block), loans_.begin(block, tag));
 }
 
 std::optional<Block> Pool::resume_loan(LoanTag tag) {
   Lock lock(lock_);
+  auto is_at_rest = [&] { return loans_.tagged(tag) && !loans_.has(loans_.tagged(tag)); };
+  if (is_at_rest()) await_opening(lock);
+  if (is_at_rest()) require_awake(region_of(loans_.tagged(tag)));
+  if (is_at_rest() && loans_.tagged(tag)->presence == Range::Presence::spilled) return std::nullopt;
   const Range* block = loans_.resume(tag);
   return block ? std::optional(as_seen(block)) : std::nullopt;
 }
@@ -123,12 +174,13 @@ std::optional<Block> Pool::resume_loan(LoanTag tag) {
 void Pool::end_loan(Address start) {
   Lock lock(lock_);
   Range* block = blocks_.find(start - guard_);
-  if (loans_.end(block)) arena_.put_back(block, *block->lane);
+  if (loans_.end(block)) region_of(block).arena.put_back(block, *block->lane);
 }
 
 std::vector<PageRef> Pool::pages_under(Block bytes, PageListener listener) {
   Lock lock(lock_);
-  return arena_.supply().pages_under(bytes.start, bytes.size, listener);
+  Region& region = has_regions_ ? region_of(find(bytes.start, Match::inside)) : main_;
+  return region.arena.supply().pages_under(bytes.start, bytes.size, listener);
 }
 
 std::optional<Block> Pool::block_at(Address address, Match match) {
@@ -163,31 +215,43 @@ Range* Pool::find(Address address, Match match) {
 void Pool::add_observer(Observer& observer) {
   Lock lock(lock_);
   observers_.add(observer);
-  note_observers();
+  note_unusual();
   if (size_t bytes = budget_.ledger.reserved) observer.reserved({setting_.kind, setting_.device, 0, bytes});
   std::vector<const Range*> live;
   blocks_.for_each([&](const Range* block) {
     if (block->state == Range::State::live) live.push_back(block);
   });
   std::ranges::sort(live, {}, &Range::start);  // so that a replay lays them out alike
-  for (const Range* block : live) observer.found(event_for(block));
+  for (const Range* block : live) {
+    observer.found(event_for(block));
+    if (block->presence != Range::Presence::present) observer.slept(event_for(block));
+  }
 }
 
 void Pool::remove_observer(Observer& observer) {
   Lock lock(lock_);
   observers_.remove(observer);
-  note_observers();
+  note_unusual();
 }
 
-void Pool::note_observers() {
-  usual_sizes_.store(observers_.any() || guards_ || !setting_.is_device_memory() ? 0 : kLargestRequest,
-                     std::memory_order_relaxed);
+void Pool::note_unusual() {
+  bool is_off_card = is_shut_ || budget_.ledger.asleep > 0 || budget_.ledger.overflow > 0;
+  for_each_region([&](const Region& region) { is_off_card |= !region.is_awake(); });
+  may_be_off_card_.store(is_off_card, std::memory_order_relaxed);
+  is_unusual_ = observers_.any() || guards_ || !setting_.is_device_memory() || has_regions_ || is_off_card;
+  usual_sizes_.store(is_unusual_ ? 0 : kLargestRequest, std::memory_order_relaxed);
 }
 
 PoolEvent Pool::event_for(const Range* block) const {
   Block seen = as_seen(block);
-  return {setting_.kind, setting_.device, seen.start,
-          seen.size,     block->owner,    setting_.is_device_memory() ? block->lane->stream : 0};
+  return {setting_.kind,
+          setting_.device,
+          seen.start,
+          seen.size,
+          block->owner,
+          setting_.is_device_memory() ? block->lane->stream : 0,
+          {},
+          block->region};
 }
 
 }  // namespace vrampool::core

@@ -7,7 +7,7 @@
 #include "observe/guards.hpp"
 #include "pool/budget.hpp"
 #include "pool/loans.hpp"
-#include "pool/reclaimer.hpp"
+#include "pool/region.hpp"
 
 namespace vrampool::core {
 
@@ -27,15 +27,12 @@ class Pool {
   // free() and record_stream() deny the block until this is undone.
   void set_subdivided(Address start, bool is_subdivided);
   // From a destroyed stream whose work has finished, to a new one. False if there was nothing to pass on.
-  bool pass_blocks_on(StreamKey destroyed, StreamKey heir) {
-    Lock lock(lock_);
-    return arena_.lanes().pass_on(destroyed, heir);
-  }
-  bool has_lane_for(StreamKey stream) { return Lock(lock_), arena_.lanes().has(stream); }
+  bool pass_blocks_on(StreamKey destroyed, StreamKey heir);
+  bool has_lane_for(StreamKey stream);
   // Slabs die with the primary context that made them. Pages belong to none.
   bool has_slabs_of(int device) {
     Lock lock(lock_);
-    return arena_.has_supply() && !setting_.maps_pages && arena_.context_device() == device;
+    return main_.arena.has_supply() && !setting_.maps_pages && main_.arena.context_device() == device;
   }
   std::optional<Block> block_at(Address address, Match match);
   std::vector<Block> blocks_of(Owner owner);
@@ -47,6 +44,7 @@ class Pool {
   std::optional<Block> resume_loan(LoanTag tag);
   void end_loan(Address start);
   void settle_loans_with(Loans::Settle settle) { loans_.settle = settle; }
+  void settle_loans() { loans_.settle.load()(); }
   // For bytes of a block that is on loan. None on slabs.
   std::vector<PageRef> pages_under(Block bytes, PageListener listener);
 
@@ -56,6 +54,11 @@ class Pool {
   void reserve(size_t bytes);
   size_t limit();
   void set_limit(size_t bytes);
+  // Host memory that the pool may grow into, when nothing else helps.
+  size_t overflow_limit();
+  void set_overflow_limit(size_t bytes);
+  // Refuses more than the host can lock.
+  static void check_overflow(size_t bytes);
   enum class Trim {
     all,               // and forget the floor
     to_floor,          // a library's empty_cache
@@ -72,6 +75,52 @@ class Pool {
   void fence_ahead();
   // Whether all queued work ends within a moment. False while a capture is open.
   bool is_idle();
+
+  // From now on, a thread's blocks go to the region that it is in.
+  void expect_regions();
+
+  // Sleep, in the steps that sleep/moves.cpp takes. One thread at a time may take them.
+  using Deadline = std::chrono::steady_clock::time_point;
+  std::vector<Region*> regions();  // they last as long as the pool
+  // While a pool is shut, whoever needs its pages rouses the process first.
+  void set_shut(bool is_shut);
+  // Needs no lock, in the thread that takes the steps.
+  static bool is_asleep(const Region& region) { return region.state == Region::State::asleep; }
+  bool sleeps_with_process();
+  // Refuses a pool on slabs.
+  void require_pages();
+  // False if queued work outlasts the deadline, or a capture is open.
+  bool await_work(Region& region, Deadline deadline);
+  // Makes the batches. False if some call is in the middle of using the region.
+  bool begin_sleep(Region& region);
+  // The blocks leave the books before their pages, so that no more is ever in use than is reserved.
+  void commit_to_sleep(Region& region) noexcept;
+  void vacate(Region& region, const Batch& batch) noexcept;
+  void begin_wake(Region& region);
+  void refill(Region& region, const Batch& batch, bool may_overflow);
+  std::vector<Span> sleeping_blocks(Region& region);
+  // Ends either move, or undoes its beginning.
+  void end_move(Region& region, Region::State state) noexcept;
+  void discard(Region& region);
+  // What the region needs to wake.
+  size_t vacated_bytes(Region& region);
+  void require_room(size_t bytes, bool may_overflow);
+  // By every remedy short of overflow, each with a bounded wait. Any thread may call it.
+  bool make_room(size_t bytes);
+
+  // Of the pinned pool. It asks no provider, and threads pin their blocks side by side.
+  std::shared_ptr<void> take_backup(size_t size, Owner owner);
+  void require_room_for_backup(size_t bytes);
+
+  // Takes the pages that a block has to itself off the card, and their contents are lost. The caller has
+  // waited for the work on it. Returns their bytes, or with `only_ask`, what they would be.
+  size_t spill(Address start, bool only_ask);
+  // Gives a spilled block pages again, with any contents.
+  void unspill(Address start);
+  // Wakes the process if need be, and refuses an address in a region that sleeps.
+  void require_awake(Address inside);
+  // False only if all of the pool's blocks are on the card. Needs no lock.
+  bool may_be_off_card() const { return may_be_off_card_.load(std::memory_order_relaxed); }
 
   // Fences first, so that `pending` is what is really unfinished.
   Statistics statistics();
@@ -96,42 +145,73 @@ class Pool {
     return {block->start + guard_, block->size - 2 * guard_, block->subdivided};
   }
 
+  // The lock may be let go in `visit`, since regions are only ever added at the end.
+  template <class Visit>
+  void for_each_region(Visit visit) {
+    for (Region* region = &main_; region; region = region->next.get()) visit(*region);
+  }
+  template <class Visit>
+  void for_each_awake(Visit visit) {
+    for_each_region([&](Region& region) { region.is_awake() ? void(visit(region)) : void(); });
+  }
+
   // fast_path.hpp
-  Address serve(Lock& lock, const Request& request, Lane& lane);
+  Address serve(Lock& lock, Region& region, const Request& request, Lane& lane);
+  Address hand_out(Range* block, Owner owner);
 
   // pool.cpp
   [[gnu::noinline]] Address allocate_unusual(Request request);
-  Range* place(Lock& lock, Request request, Lane& lane);
+  Range* place(Lock& lock, Region& region, Request request, Lane& lane);
+  Region& region_numbered(RegionId id);
+  Region& region_of(const Range* block) { return region_numbered(block->region); }
+  size_t in_use_of(const Region& region);
   Range* find(Address address, Match match);
   Range* find_live(Address address, Match match);
   Sighting sight(StreamRef stream);
   Sighting sight_capturing(StreamRef stream, std::shared_ptr<Capture>* found = nullptr);
-  void note_observers();
+  void note_unusual();
   PoolEvent event_for(const Range* block) const;
 
   // freeing.cpp
   bool free_carefully(Address start, StreamRef stream, bool has_looked_for_captures = false);
   Lane* lane_for_unordered(Range* block, StreamRef stream, Sighting seen);
   void add_user(Range* block, StreamRef stream, Sighting seen) noexcept;
-  void note_stream(StreamRef stream, Sighting seen) noexcept;
-  Use use_of(StreamRef stream, Sighting seen);
+  void note_stream(Region& region, StreamRef stream, Sighting seen) noexcept;
+  Use use_of(Region& region, StreamRef stream, Sighting seen);
+  void note_free(Region& region, Range* block);
   void check_guards(Address start);
 
   // remedies.cpp
-  Range* find_room(Lock& lock, const Request& request, Lane& lane);
-  Range* try_remedies(Lock& lock, const Request& request, Lane& source);
-  Range* take_from_supply(const Request& request, Lane& source, bool may_grow, bool is_last_try = false);
-  Range* wait_rather_than_grow(Lock& lock, const Request& request, Lane& source);
-  Range* keep_to_own_limit(Lock& lock, const Request& request, Lane& source);
+  Range* find_room(Lock& lock, Region& region, const Request& request, Lane& lane);
+  bool ask_providers(Lock& lock, size_t size, const std::function<size_t()>& missing,
+                     const std::function<bool()>& try_again);
+  Range* try_remedies(Lock& lock, Region& region, const Request& request, Lane& source);
+  Range* take_from_supply(Region& region, const Request& request, Lane& source, bool may_grow,
+                          bool is_last_try = false);
+  Range* take_with_overflow(Region& region, const Request& request, Lane& source, size_t host_room);
+  Range* wait_rather_than_grow(Lock& lock, Region& region, const Request& request, Lane& source);
+  Range* keep_to_own_limit(Lock& lock, Region& region, const Request& request, Lane& source);
   void outgrow_slabs(size_t size, Lane& source);
-  Range* wait_rather_than_fail(Lock& lock, const Request& request, Lane& source);
+  Range* wait_rather_than_fail(Lock& lock, Region& region, const Request& request, Lane& source);
+  bool take_from_regions(const Region* taker, size_t bytes, const std::function<void(Region&)>& wait);
   [[noreturn, gnu::cold]] void report_shortage(size_t size, std::optional<Owner> owner);
 
   // sizing.cpp
   void shrink(Lock& lock, size_t target, size_t floor, Trim how);
-  void wait_as_a_cache_would(Lock& lock);
-  size_t pending() { return reclaimer_.pending() + loans_.freed_bytes(); }
+  void shrink(Lock& lock, Region& region, size_t target, size_t floor, Trim how);
+  void wait_as_a_cache_would(Lock& lock, Region& region);
+  size_t share_of(const Region& region, size_t whole) const;
+  size_t pending_in_regions();
+  size_t pending() { return pending_in_regions() + loans_.freed_bytes(); }
   void recount();
+
+  // sleeping.cpp
+  void await_opening(Lock& lock);
+  void require_awake(const Region& region) const;
+  void set_presence(Range* block, Range::Presence presence, bool to_be_freed = false);
+  void free_absent(Region& region, Range* block, CaptureList open);
+  void regrow_to_floor() noexcept;
+  void release_vacated(Region& region) noexcept;
 
   // Keeps the ledger true to the supply, however a call ends.
   struct Recount {
@@ -140,16 +220,18 @@ class Pool {
   };
 
   SpinLock lock_;
-  // Sizes from 1 to this take the fast path. It is 0 for host memory, and with observers or guards.
+  // Sizes from 1 to this take the fast path. It is 0 while the pool is unusual.
   std::atomic<size_t> usual_sizes_ = 0;
+  // It has host memory, observers, guards or regions, or blocks that are not all on the card.
+  bool is_unusual_ = false;
+  bool has_regions_ = false, is_shut_ = false, has_overflowed_ = false;
+  std::atomic<bool> may_be_off_card_ = false;
   const PoolSetting setting_;
   const size_t guard_;
   const bool has_peers_;
   Observers observers_;
   BlockTable blocks_;
-  Fences fences_{setting_.driver, setting_.captures};
-  Arena arena_{setting_, blocks_, fences_};
-  Reclaimer reclaimer_{setting_, fences_, arena_};
+  Region main_{setting_, blocks_, 0};
   Budget budget_{setting_};
   Loans loans_;
   std::unique_ptr<Guards> guards_;

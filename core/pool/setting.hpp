@@ -12,10 +12,16 @@ namespace vrampool::core {
 
 // What it costs to get memory back from beside the pool, cheapest first.
 enum class Cost {
-  cache,      // memory that a library keeps beside the pool, or blocks that it is done with
-  garbage,    // what Python's collector would free
-  workspace,  // kept by a library from its first call. Only a leak check goes this far
+  cache,          // memory that a library keeps beside the pool, or blocks that it is done with
+  garbage,        // what Python's collector would free
+  workspace,      // kept by a library from its first call. Only a leak check goes this far
+  idle_variable,  // a persistent variable that is closed, which must come back at its next use
 };
+
+// What a device pool asks for when garbage was not enough, and before it overflows. Each is asked alone and
+// for no more than is missing, again and again until its providers have nothing left to give.
+constexpr Cost kLastResorts[] = {Cost::idle_variable};
+constexpr bool is_last_resort(Cost cost) { return cost > Cost::workspace; }
 
 struct PoolSetting {
   Driver& driver;
@@ -31,6 +37,10 @@ struct PoolSetting {
   std::string (*find_line)(bool may_take_gil);  // of Python, on the calling thread
   bool has_guards;
   PageRules page_rules{};
+  // Runs outside the lock while the pool is shut, and returns once the process is awake.
+  void (*rouse)() = nullptr;
+  // Runs under the lock, when the pool first overflows.
+  void (*warn)(const std::string& text) = nullptr;
 
   bool is_device_memory() const { return kind == Kind::device; }
 };
@@ -64,6 +74,8 @@ struct Statistics {
   size_t reserved, in_use, pending, peak_reserved, peak_in_use;
   uint64_t driver_calls;
   std::vector<std::pair<std::string, size_t>> by_owner;
+  size_t asleep = 0, overflow = 0;
+  std::vector<std::pair<std::string, size_t>> by_region{};
 };
 
 }  // namespace vrampool::core

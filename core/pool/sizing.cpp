@@ -1,4 +1,5 @@
 // Sizing a pool from outside, and saying what it holds.
+#include "base/environment.hpp"
 #include "pool/messages.hpp"
 #include "pool/pool.hpp"
 
@@ -16,14 +17,15 @@ std::chrono::seconds patience_for(size_t bytes) {
 
 void Pool::reserve(size_t bytes) {
   Lock lock(lock_);
-  size_t step = arena_.growth_step(), limit = budget_.limit;
+  await_opening(lock);
+  size_t step = main_.arena.growth_step(), limit = budget_.limit;
   if (bytes <= limit && limit >= step) bytes = std::min(bytes, round_down(limit, step));
-  if (bytes > budget_.ledger.reserved) {
-    DeviceScope scope = arena_.enter();
+  if (bytes > budget_.ledger.on_card()) {
+    DeviceScope scope = main_.arena.enter();
     Recount recount{*this};
-    size_t missing = bytes - budget_.ledger.reserved, room = budget_.room();
+    size_t missing = bytes - budget_.ledger.on_card(), room = budget_.room();
     bool is_possible = missing <= room && (setting_.kind == Kind::managed || bytes <= setting_.capacity);
-    if (!is_possible || !fits([&] { arena_.supply(); }) || !arena_.supply().grow(missing, room))
+    if (!is_possible || !fits([&] { main_.arena.supply(); }) || !main_.arena.supply().grow(missing, room))
       report_shortage(bytes, std::nullopt);
   }
   budget_.floor = std::max(budget_.floor, bytes);
@@ -40,65 +42,118 @@ void Pool::set_limit(size_t bytes) {
   auto refuse_because = [&](const std::string& cause) {
     refuse("can't limit " + title_of(setting_) + " to " + format_size(bytes) + ": " + cause);
   };
-  if (bytes < ledger.in_use) refuse_because(format_size(ledger.in_use) + " is in use. Free some first");
+  if (bytes < ledger.in_use - std::min(ledger.in_use, ledger.overflow))
+    refuse_because(format_size(ledger.in_use) + " is in use. Free some first");
   if (bytes < budget_.floor)
     refuse_because("reserve() keeps " + format_size(budget_.floor) +
                    ". Call free_unused() first to undo that");
-  size_t floor = std::min(budget_.floor, round_down(bytes, arena_.growth_step()));
-  if (ledger.reserved > bytes) shrink(lock, bytes, floor, Trim::all);
-  if (ledger.reserved > bytes)
-    refuse_because(format_size(ledger.reserved) + " stays reserved after trimming, because live blocks" +
+  size_t floor = std::min(budget_.floor, round_down(bytes, main_.arena.growth_step()));
+  if (ledger.on_card() > bytes) shrink(lock, bytes, floor, Trim::all);
+  if (ledger.on_card() > bytes)
+    refuse_because(format_size(ledger.on_card()) + " stays reserved after trimming, because live blocks" +
                    (floor ? ", graphs or reserve()" : " or graphs") + " hold parts of it. Free some first");
   budget_.limit = bytes;
   budget_.floor = std::min(budget_.floor, floor);
 }
 
+size_t Pool::overflow_limit() {
+  Lock lock(lock_);
+  return budget_.overflow_limit;
+}
+
+void Pool::check_overflow(size_t bytes) {
+  if (size_t host = environment::host_memory(), most = std::min(host, environment::pinned_limit(host));
+      bytes > most)
+    refuse("can't overflow by " + format_size(bytes) + ": the host can lock " + format_size(most) +
+           " of its " + format_size(host) + ". Ask for less, or raise that with VRAMPOOL_PINNED_LIMIT");
+}
+
+void Pool::set_overflow_limit(size_t bytes) {
+  auto refuse_because = [&](const std::string& cause) {
+    refuse("can't let " + title_of(setting_) + " overflow by " + format_size(bytes) + ": " + cause);
+  };
+  if (bytes > 0 && !setting_.is_device_memory()) refuse_because("only device memory can overflow");
+  check_overflow(bytes);
+  Lock lock(lock_);
+  if (bytes > 0 && !setting_.maps_pages) refuse_because(kSlabsCannot);
+  if (budget_.ledger.overflow > bytes) shrink(lock, budget_.ledger.on_card(), budget_.floor, Trim::all);
+  if (budget_.ledger.overflow > bytes)
+    refuse_because("live blocks hold " + format_size(budget_.ledger.overflow) + " there. Free some first");
+  budget_.overflow_limit = bytes;
+}
+
 void Pool::trim(Trim how, size_t enough) {
   if (how != Trim::to_floor_no_wait) loans_.settle.load()();
   Lock lock(lock_);
-  if (how == Trim::all) reclaimer_.await_dying_graphs(lock);
-  size_t reserved = budget_.ledger.reserved;
-  shrink(lock, reserved - std::min(reserved, enough), how == Trim::all ? 0 : budget_.floor, how);
+  if (how == Trim::all) for_each_region([&](Region& region) { region.reclaimer.await_dying_graphs(lock); });
+  size_t on_card = budget_.ledger.on_card();
+  shrink(lock, on_card - std::min(on_card, enough), how == Trim::all ? 0 : budget_.floor, how);
   if (how == Trim::all) budget_.floor = 0;
   lock.unlock();
   if (how != Trim::to_floor_no_wait) loans_.settle.load()();
 }
 
 void Pool::shrink(Lock& lock, size_t target, size_t floor, Trim how) {
-  if (!arena_.has_supply()) return;
-  DeviceScope scope = arena_.enter();
-  Recount recount{*this};
-  // cuDNN's autotuner empties the cache again and again: don't stall it when there is nothing to gain.
-  bool may_gain = budget_.ledger.reserved > std::max(budget_.ledger.in_use, floor);
-  auto began = std::chrono::steady_clock::now();
-  if (may_gain && how == Trim::to_floor) wait_as_a_cache_would(lock);
-  if (may_gain && how == Trim::all) reclaimer_.wait_on_host(&lock, nullptr);
-  if (may_gain) reclaimer_.settle();
-  // The driver would wait without end to free a slab, and hold up every thread meanwhile.
-  if (size_t slabs = may_gain && how != Trim::all ? arena_.supply().freeable_with_wait(floor) : 0) {
-    bool is_idle = how == Trim::to_floor ? reclaimer_.wait_for_idle_device(began + patience_for(slabs), lock)
-                                         : reclaimer_.wait_a_moment();
-    if (!is_idle) return;
-  }
-  arena_.shrink(target, floor);
+  for_each_region([&](Region& region) { shrink(lock, region, target, floor, how); });
 }
 
-void Pool::wait_as_a_cache_would(Lock& lock) {
-  arena_.lanes().release_dead_graphs(fences_.now());
-  size_t pending = reclaimer_.pending(), step = arena_.growth_step();
+// What is left to the region, of so many bytes on the card for the whole pool.
+size_t Pool::share_of(const Region& region, size_t whole) const {
+  return whole - std::min(whole, budget_.ledger.on_card() - region.arena.reserved());
+}
+
+void Pool::shrink(Lock& lock, Region& region, size_t target, size_t floor, Trim how) {
+  if (!region.arena.has_supply() || region.state == Region::State::moving) return;
+  DeviceScope scope = region.arena.enter();
+  Recount recount{*this};
+  if (!region.is_awake()) {  // graphs and loans may have ended
+    region.reclaimer.settle();
+    region.reclaimer.wait_a_moment();
+    return release_vacated(region);
+  }
+  Stay stay(region);
+  region.arena.empty_limbo();
+  // cuDNN's autotuner empties the cache again and again: don't stall it when there is nothing to gain.
+  bool may_gain = region.arena.reserved() + region.arena.overflow() >
+                  std::max(in_use_of(region), share_of(region, floor));
+  auto began = std::chrono::steady_clock::now();
+  if (may_gain && how == Trim::to_floor) wait_as_a_cache_would(lock, region);
+  if (may_gain && how == Trim::all) region.reclaimer.wait_on_host(&lock, nullptr);
+  if (may_gain) region.reclaimer.settle();
+  // The driver would wait without end to free a slab, and hold up every thread meanwhile.
+  if (size_t slabs = may_gain && how != Trim::all
+                         ? region.arena.supply().freeable_with_wait(share_of(region, floor))
+                         : 0) {
+    bool is_idle = how == Trim::to_floor
+                       ? region.reclaimer.wait_for_idle_device(began + patience_for(slabs), lock)
+                       : region.reclaimer.wait_a_moment();
+    if (!is_idle) return;
+  }
+  region.arena.shrink(share_of(region, target), share_of(region, floor));
+}
+
+void Pool::wait_as_a_cache_would(Lock& lock, Region& region) {
+  region.arena.lanes().release_dead_graphs(region.fences.now());
+  size_t pending = region.reclaimer.pending(), step = region.arena.growth_step();
   if (pending == 0) return;
-  bool has_only_scraps =
-      budget_.ledger.in_use > 0 && reclaimer_.uses.bytes() < step && !arena_.lanes().has_pending_range(step);
+  bool has_only_scraps = in_use_of(region) > 0 && region.reclaimer.uses.bytes() < step &&
+                         !region.arena.lanes().has_pending_range(step);
   if (has_only_scraps)
-    reclaimer_.wait_a_moment();
+    region.reclaimer.wait_a_moment();
   else
-    reclaimer_.wait_until(std::chrono::steady_clock::now() + patience_for(pending), lock);
+    region.reclaimer.wait_until(std::chrono::steady_clock::now() + patience_for(pending), lock);
+}
+
+size_t Pool::pending_in_regions() {
+  size_t bytes = 0;
+  for_each_awake([&](Region& region) { bytes += region.reclaimer.pending(); });
+  return bytes;
 }
 
 size_t Pool::pending_above_floor() {
   Lock lock(lock_);
   size_t reserved = budget_.ledger.reserved;
-  return std::min(reclaimer_.pending(), reserved - std::min(reserved, budget_.floor));
+  return std::min(pending_in_regions(), reserved - std::min(reserved, budget_.floor));
 }
 
 size_t Pool::headroom(Owner owner) {
@@ -109,31 +164,36 @@ size_t Pool::headroom(Owner owner) {
 
 void Pool::open_to(int device) {
   Lock lock(lock_);
-  arena_.open_to(device);
+  for_each_region([&](Region& region) { region.arena.open_to(device); });
 }
 
 void Pool::fence_ahead() {
   Lock lock(lock_);
   if (budget_.ledger.reserved == budget_.ledger.in_use) return;
-  DeviceScope scope = arena_.enter();
-  reclaimer_.settle();
+  DeviceScope scope = main_.arena.enter();
+  for_each_awake([](Region& region) { region.reclaimer.settle(); });
 }
 
 bool Pool::is_idle() {
   Lock lock(lock_);
-  DeviceScope scope = arena_.enter();
-  return reclaimer_.wait_a_moment();
+  DeviceScope scope = main_.arena.enter();
+  return main_.reclaimer.wait_a_moment();
 }
 
 Statistics Pool::statistics() {
   Lock lock(lock_);
   if (pending() > 0) {
-    DeviceScope scope = arena_.enter();
-    reclaimer_.settle();
+    DeviceScope scope = main_.arena.enter();
+    for_each_awake([](Region& region) { region.reclaimer.settle(); });
   }
   const Ledger& ledger = budget_.ledger;
-  Statistics statistics{ledger.reserved,    ledger.in_use,         pending(), ledger.peak_reserved,
-                        ledger.peak_in_use, arena_.driver_calls(), {}};
+  Statistics statistics{
+      ledger.reserved, ledger.in_use,  pending(), ledger.peak_reserved, ledger.peak_in_use, 0, {},
+      ledger.asleep,   ledger.overflow};
+  for_each_region([&](const Region& region) {
+    statistics.driver_calls += region.arena.driver_calls();
+    if (region.id) statistics.by_region.emplace_back(regions::name(region.id), region.in_use);
+  });
   for (size_t owner = 0; owner < setting_.owners.count(); ++owner)
     if (const Usage& usage = ledger.by_owner[owner]; usage.blocks_ever > 0)
       statistics.by_owner.emplace_back(setting_.owners.name(static_cast<Owner>(owner)), usage.bytes);
@@ -142,11 +202,19 @@ Statistics Pool::statistics() {
 
 uint64_t Pool::driver_calls() {
   Lock lock(lock_);
-  return arena_.driver_calls();
+  uint64_t calls = 0;
+  for_each_region([&](const Region& region) { calls += region.arena.driver_calls(); });
+  return calls;
 }
 
 void Pool::recount() {
-  size_t bytes = arena_.reserved();
+  size_t bytes = 0, overflow = 0;
+  for_each_region([&](const Region& region) {
+    bytes += region.arena.reserved() + region.arena.overflow();
+    overflow += region.arena.overflow();
+  });
+  if (std::exchange(budget_.ledger.overflow, overflow) != overflow) note_unusual();
+  if (overflow > 0 && !std::exchange(has_overflowed_, true)) warn_of_overflow(setting_, budget_);
   if (bytes == budget_.ledger.reserved) return;
   budget_.ledger.set_reserved(bytes);
   observers_.tell(&Observer::reserved, {setting_.kind, setting_.device, 0, bytes});

@@ -26,6 +26,7 @@ size_t Pressure::reclaim(const Demand& demand) {
     ~Restore() { is_short = was_short; }
   } restore{std::exchange(is_short, is_short || demand.is_shortage)};
 
+  if (is_last_resort(demand.dearest)) return ask_last_resort(demand) ? demand.bytes : 0;
   bool is_measured = demand.bytes != Demand::kEverything;
   size_t before = is_measured ? spare_on(demand.device) : 0, gained = 0;
   std::bitset<kMostProviders> has_failed;
@@ -41,6 +42,13 @@ size_t Pressure::reclaim(const Demand& demand) {
     }
   }
   return gained;
+}
+
+// Not measured, since what other processes do to the card meanwhile would decide whether it is asked again.
+bool Pressure::ask_last_resort(const Demand& demand) {
+  return std::ranges::any_of(providers_, [&](Provider* provider) {
+    return provider && provider->cost == demand.dearest && is_safe(provider->cost) && provider->give(demand);
+  });
 }
 
 // Libraries free and query in ways that a capture forbids, and a graph may still use their workspaces.

@@ -27,7 +27,8 @@ class Provider {
   explicit Provider(Cost its_cost) : cost(its_cost) {}
   virtual ~Provider() = default;
 
-  // Runs outside every lock of the core, on any thread. False if asking again now would be no use.
+  // Runs outside every lock of the core, on any thread. False if asking again now would be no use, so a
+  // last resort says true only if it gave something.
   virtual bool give(const Demand& demand) = 0;
 
   const Cost cost;
@@ -45,12 +46,14 @@ class Pressure {
   void remove(Provider& provider);
 
   // Asks the providers, cheapest first, until the device's pools and the card have gained the bytes.
-  // Returns what they gained, or 0 for a demand of everything, which is not measured.
+  // Returns what they gained, or 0 for a demand of everything, which is not measured. A last resort is
+  // asked alone, and counts as having given all or nothing.
   size_t reclaim(const Demand& demand);
 
  private:
   static constexpr size_t kMostProviders = 32;
 
+  bool ask_last_resort(const Demand& demand);
   bool is_safe(Cost cost) const;
   size_t spare_on(int device) const;
 

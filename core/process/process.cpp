@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <cstdio>
+
 #include "base/environment.hpp"
 #include "driver/simulated/simulated_driver.hpp"
 
@@ -66,6 +68,7 @@ void Process::handle_forks() {
       process.forked_ = true;
     }
     process.observers_.clear();
+    process.sleeper.forget_other_threads();
     for (auto& pool : process.pools_) pool = nullptr;
     for (auto& pools_of_kind : process.table_)
       for (auto& pool : pools_of_kind) pool = nullptr;
@@ -96,7 +99,15 @@ Pool& Process::find_or_make(Kind kind, int device) {
   std::unique_lock lock(mutex_);
   auto& row = table_[static_cast<int>(kind)];
   if (Pool* pool = row[device]) return *pool;
-  auto* pool = new Pool(setting_for(kind, device));
+  auto fresh = std::make_unique<Pool>(setting_for(kind, device));
+  if (kind == Kind::device) {
+    size_t capacity = fresh->setting().capacity;
+    size_t overflow =
+        device_overflow_ ? parse_size(*device_overflow_, capacity) : environment::overflow(capacity);
+    if (overflow > 0) fresh->set_overflow_limit(overflow);
+  }
+  Pool* pool = fresh.release();
+  if (regions::any()) pool->expect_regions();
   for (Observer* observer : observers_) pool->add_observer(*observer);
   *std::ranges::find(pools_, nullptr, [](const auto& entry) { return entry.load(); }) = pool;
   if (kind == Kind::pinned)
@@ -146,7 +157,10 @@ PoolSetting Process::setting_for(Kind kind, int device) {
           limit,
           reclaim,
           find_line,
-          environment::wants_guards()};
+          environment::wants_guards(),
+          {},
+          [] { Work(); },
+          warn};
 }
 
 // CuPy and C++ code enable peer access without telling any allocator, and that does not cover mapped pages.
@@ -188,7 +202,14 @@ auto Process::find(Address address, Match match) -> std::optional<Found> {
 
 PointerInfo Process::locate(Address address) {
   DeviceScope scope(driver(), device_in_use(driver()));
-  return driver().locate(address);
+  PointerInfo info = driver().locate(address);
+  // The driver takes overflow for pinned memory, and a page that sleeps for the host's own.
+  if (info.kind != Kind::device)
+    for_each_device_pool([&](Pool& pool) {
+      if (auto block = pool.may_be_off_card() ? pool.block_at(address, Match::inside) : std::nullopt)
+        info = {Kind::device, pool.setting().device, address, block->start};
+    });
+  return info;
 }
 
 DeviceMemory Process::device_memory(int device) {
@@ -216,6 +237,36 @@ void Process::limit_devices(const std::string& text) {
     device_limit_ = before;
     throw;
   }
+}
+
+void Process::overflow_devices(const std::string& text) {
+  Pool::check_overflow(parse_size(text, 0));
+  std::optional<std::string> before = (std::lock_guard(mutex_), std::exchange(device_overflow_, text));
+  std::vector<std::pair<Pool*, size_t>> changed;
+  try {
+    for_each_device_pool([&](Pool& pool) {
+      changed.emplace_back(&pool, pool.overflow_limit());
+      pool.set_overflow_limit(parse_size(text, pool.setting().capacity));
+    });
+  } catch (...) {
+    (std::lock_guard(mutex_), device_overflow_ = before);
+    for (auto [pool, bytes] : changed) pool->set_overflow_limit(bytes);
+    throw;
+  }
+}
+
+void Process::warn(const std::string& text) {
+  if (auto* warner = process.warner.load()) return warner(text);
+  std::fprintf(stderr, "vrampool: %s\n", text.c_str());
+}
+
+RegionId Process::region_named(const std::string& name) {
+  handle_forks();
+  std::lock_guard lock(mutex_);
+  bool is_first = !regions::any();
+  RegionId region = regions::named(name);
+  if (is_first) for_each_pool([](Pool& pool) { pool.expect_regions(); });
+  return region;
 }
 
 size_t Process::reclaim(int device, size_t bytes, Cost dearest) {

@@ -8,6 +8,7 @@
 #include "base/environment.hpp"
 #include "pool/pool.hpp"
 #include "process/pressure.hpp"
+#include "process/sleeper.hpp"
 
 namespace vrampool::core {
 
@@ -17,6 +18,7 @@ class Process {
 
   Owners owners;
   Pressure pressure{*this};
+  Sleeper sleeper{*this};
 
   // Opens the driver on first use, and throws if there is none.
   Driver& driver();
@@ -57,6 +59,11 @@ class Process {
     any_pool([&](Pool& pool) { return visit(pool), false; });
   }
 
+  template <class Visit>
+  void for_each_device_pool(Visit visit) const {
+    for_each_pool([&](Pool& pool) { pool.setting().kind == Kind::device ? void(visit(pool)) : void(); });
+  }
+
   // False if no pool has such a block. A forked child has nothing to free.
   [[gnu::always_inline]] bool free(Address start, StreamRef stream = kOwnStream) {
     for (size_t index = 0; Pool* pool = pools_[index].load(std::memory_order_acquire); ++index)
@@ -75,6 +82,14 @@ class Process {
 
   // A size or a percentage for every device pool, present and future. If one refuses, none changes.
   void limit_devices(const std::string& text);
+
+  // The same, for their overflow.
+  void overflow_devices(const std::string& text);
+  // Set by the Python module. It is called under a pool's lock. Without it, warnings go to stderr.
+  std::atomic<void (*)(const std::string& text)> warner = nullptr;
+
+  // Adds a region's name, if it is new. Does not start CUDA.
+  RegionId region_named(const std::string& name);
 
   // Puts an empty pool in the place of one whose slabs have died. Its blocks may still be freed, once.
   void replace(Pool& dead);
@@ -100,6 +115,7 @@ class Process {
   std::unique_ptr<Driver> open_driver();
   static size_t reclaim(int device, size_t bytes, Cost dearest);
   static std::string find_line(bool may_take_gil);
+  static void warn(const std::string& text);
   static void handle_forks();
 
   std::atomic<Pool*> pools_[kKinds * kMostDevices + 1] = {};  // oldest first
@@ -111,13 +127,20 @@ class Process {
   std::unique_ptr<Captures> captures_;
   std::vector<Observer*> observers_;
   bool simulated_ = false;
-  std::optional<std::string> device_limit_;
+  std::optional<std::string> device_limit_, device_overflow_;
   std::vector<Pool*> dead_pools_;  // a loan may still point to one
   std::set<Address> dead_blocks_;
   std::atomic<bool> has_dead_blocks_ = false;
 };
 
 extern Process& process;
+
+// For the length of a call that queues GPU work.
+struct Work {
+  Work() { process.sleeper.begin_work(); }
+  Work(const Work&) = delete;
+  ~Work() { process.sleeper.end_work(); }
+};
 
 // Names a pool rather than points to it, because a forked child must not reach its parent's.
 struct PoolName {

@@ -23,6 +23,8 @@ constexpr size_t kPageSize = 4 * kMiB;
 // A part of the pool's addresses. Each has larger pages than the one before, and takes only larger blocks.
 using Zone = uint8_t;
 constexpr Zone kZones = 3, kCoarsestZone = kZones - 1;
+// Beside those, for overflow. Only a request that the card can't serve looks there.
+constexpr Zone kHostZone = kZones;
 // Requests up to this share pages of their own, so that they can't pin the pages of large blocks.
 constexpr size_t kLargestSmall = kMiB;
 // 32 rows of 32 bins reach this far.
@@ -54,6 +56,9 @@ struct Range {
     any
   };
 
+  // Whether a live block has its pages.
+  enum class Presence : uint8_t { present, asleep, spilled };
+
   Address start = 0;
   size_t size = 0;
   // Neighbours by address. A chain ends where a slab, a zone or a page of small blocks ends.
@@ -72,6 +77,10 @@ struct Range {
   bool stitched = false;
   bool subdivided = false;
   Users users = Users::own_stream;
+  // These three are only for what is in the block table.
+  uint8_t region = 0;
+  Presence presence = Presence::present;
+  bool overflows = false;
 
   Address end() const { return start + size; }
 };

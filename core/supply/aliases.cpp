@@ -201,15 +201,27 @@ Address Aliases::home_of(Address address) const {
 
 // Joins neighbours, since the driver takes any number of pages in one call.
 template <class Visit>
-void Aliases::for_each_mapped(const std::vector<Piece>& pieces, Visit visit) {
-  for (auto piece = pieces.begin(); piece != pieces.end();) {
-    Span mapped{piece->start, 0};
-    for (; piece != pieces.end() && piece->start == mapped.end(); ++piece) mapped.size += piece->home.size;
-    visit(mapped);
-  }
+void Aliases::for_each_mapped(const std::vector<Piece>& pieces, Visit visit) const {
+  Span mapped{0, 0};
+  for (const Piece& piece : pieces)
+    pages_.for_each_present(piece.home, [&](Span run) {
+      Address start = piece.start + (run.start - piece.home.start);
+      if (start != mapped.end()) {
+        if (mapped.size > 0) visit(mapped);
+        mapped = {start, 0};
+      }
+      mapped.size += run.size;
+    });
+  if (mapped.size > 0) visit(mapped);
 }
 
-// The caller has prepared a chore for each piece, and one more.
+size_t Aliases::count_mapped(const std::vector<Piece>& pieces) const {
+  size_t count = 0;
+  for_each_mapped(pieces, [&](Span) { ++count; });
+  return count;
+}
+
+// The caller has prepared a chore for each mapped stretch, and one more.
 void Aliases::drop(Entry alias) {
   for_each_mapped(alias->pieces, [&](Span mapped) { pages_.chores.unmap(mapped.start, mapped.size); });
   pages_.chores.free_addresses(alias->addresses.start, alias->addresses.size);
@@ -222,7 +234,7 @@ void Aliases::drop(Entry alias) {
 
 void Aliases::evict(Epoch finished) {
   while (wants_tidying() && !idle_.empty() && idle_.front().last_free <= finished) {
-    pages_.chores.prepare(idle_.front().pieces.size() + 1);
+    pages_.chores.prepare(count_mapped(idle_.front().pieces) + 1);
     drop(idle_.begin());
   }
   was_refused_ = false;
@@ -262,10 +274,22 @@ void Aliases::forget(Entry alias, const Holes& pages) {
     }
     cut_off(rest.home.end(), kept);
   }
-  pages_.chores.prepare(alias->pieces.size() + gone.size() + 1);
+  pages_.chores.prepare(count_mapped(gone) + 1);
   if (kept.empty()) return drop(alias);
   for_each_mapped(gone, [&](Span mapped) { pages_.chores.unmap(mapped.start, mapped.size); });
   alias->pieces = std::move(kept);
+}
+
+std::vector<Pages::Image> Aliases::images_of(std::span<const Span> runs) const {
+  std::vector<Pages::Image> images;
+  for (const auto& [address, alias] : by_address_)
+    for (const Piece& piece : alias->pieces)
+      for (auto run = std::ranges::upper_bound(runs, piece.home.start, {}, &Span::end);
+           run != runs.end() && run->start < piece.home.end(); ++run) {
+        Address start = std::max(run->start, piece.home.start), end = std::min(run->end(), piece.home.end());
+        images.push_back({piece.start + (start - piece.home.start), {start, end - start}});
+      }
+  return images;
 }
 
 void Aliases::reopen() {

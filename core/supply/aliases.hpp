@@ -22,17 +22,24 @@ class Aliases {
   // Gives a stitched block's parts to a lane.
   void take_apart(Range* block, Lane& lane, Epoch now);
 
-  bool wants_tidying() const { return was_refused_ || cached_bytes_ > kCachedPerByte * pages_.bytes(); }
+  bool wants_tidying() const { return was_refused_ || cached_bytes_ > kCachedPerByte * pool_bytes(); }
   // Whether the aliases that no graph holds map more than so many times the pool.
-  bool exceeds(size_t pools) const { return cached_bytes_ - held_bytes_ > pools * pages_.bytes(); }
+  bool exceeds(size_t pools) const { return cached_bytes_ - held_bytes_ > pools * pool_bytes(); }
   // The driver is out of mappings or addresses, so the next eviction drops every idle alias.
   void note_refusal() { was_refused_ = true; }
   // Drops the least recently used aliases that no block and no unfinished work can touch, until the rest fit.
   void evict(Epoch finished);
+  // Drops all such aliases, whether the rest fit or not.
+  void evict_all(Epoch finished) {
+    was_refused_ = true;
+    evict(finished);
+  }
   // For when no graph holds any memory: aliases that graphs held may go once this epoch has finished.
   void release_holds(Epoch now);
   // Queues the unmapping of these clean pages wherever an alias has them.
   void forget(const Holes& pages);
+  // Wherever an alias has any of these runs of pages, which are in order.
+  std::vector<Pages::Image> images_of(std::span<const Span> runs) const;
   void reopen();
   // Where the byte at this address of a stitched block lies at home.
   Address home_of(Address address) const;
@@ -90,7 +97,9 @@ class Aliases {
   void forget(Entry alias, const Holes& pages);
   void drop(Entry alias);
   template <class Visit>
-  static void for_each_mapped(const std::vector<Piece>& pieces, Visit visit);
+  void for_each_mapped(const std::vector<Piece>& pieces, Visit visit) const;
+  size_t count_mapped(const std::vector<Piece>& pieces) const;
+  size_t pool_bytes() const { return pages_.bytes() + pages_.host_bytes(); }
 
   CountedDriver& driver_;
   FreeSpace& space_;

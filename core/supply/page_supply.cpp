@@ -38,6 +38,7 @@ Range* PageSupply::reuse(const Need& need, Reach reach) {
 }
 
 Range* PageSupply::obtain(const Need& need) {
+  if (need.means.host_room) return overflow(need, *need.means.host_room);
   Reach reach = reach_of(need);
   bool has_coarser = has_coarser_memory(need);
   // What reserve() took is to serve with no driver call, and might be lost to a neighbour if it were remade.
@@ -199,7 +200,8 @@ bool PageSupply::has_room_for(size_t bytes, size_t room) {
 
 void PageSupply::shrink(size_t target, size_t floor) {
   size_t before = reserved(), kept = std::max(round_down(target, kPageSize), round_up(floor, kPageSize));
-  if (give_back(before - std::min(before, kept), 0, Reach::kAll) > 0) {
+  release_overflow();
+  if (give_back(kept == 0 ? SIZE_MAX : reserved() - std::min(reserved(), kept), 0, Reach::kAll) > 0) {
     budget_.forgive();
     grown_beside_ = 0;
   }
@@ -211,11 +213,14 @@ void PageSupply::shrink(size_t target, size_t floor) {
 
 size_t PageSupply::give_back(size_t bytes, Zone finest, size_t most_holes) {
   size_t before = reserved();
-  if (Holes pages = pages_.highest_clean(bytes, finest, most_holes); !pages.empty()) {
-    aliases_.forget(pages);
-    pages_.release(pages);
-  }
+  release(pages_.highest_clean(bytes, finest, most_holes));
   return before - reserved();
+}
+
+void PageSupply::release(const Holes& pages) {
+  if (pages.empty()) return;
+  aliases_.forget(pages);
+  pages_.release(pages);
 }
 
 void PageSupply::tidy(Epoch finished, Epoch now, bool graphs_hold_memory) {

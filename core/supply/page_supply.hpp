@@ -12,6 +12,7 @@ class PageSupply final : public Supply {
       : driver_(driver), space_(space), pages_(driver, space, device) {}
 
   size_t reserved() const override { return pages_.bytes(); }
+  size_t overflow() const override { return pages_.host_bytes(); }
   Range* reuse(const Need& need) override;
   Range* obtain(const Need& need) override;
   bool grow(size_t bytes, size_t room) override { return grow(round_up(bytes, kPageSize), room, 0, {}); }
@@ -22,7 +23,31 @@ class PageSupply final : public Supply {
   void open_to(int device) override;
   std::vector<PageRef> pages_under(Address start, size_t size, PageListener listener) override;
 
+  // Pages that leave the card, and come back at the same addresses: vacating.cpp. Lists of them are in order.
+
+  // Those that are not vacated, and not wholly clean, but for the ones that these blocks touch.
+  std::vector<Span> pages_in_use(std::span<const Range* const> spared);
+  // Those that the block has to itself.
+  std::vector<Span> own_pages(const Range* block) const;
+  size_t page_count() const { return pages_.count(); }
+  bool has_page(Address start) const { return pages_.has_page(start); }
+  bool is_vacated(Address page) const { return pages_.is_vacated(page); }
+  bool has_host_zone() const { return pages_.has_host_zone(); }
+  // Both are all or none, and pass over the pages that are so already.
+  void vacate(std::span<const Span> pages);
+  void refill(std::span<const Span> pages, size_t room, size_t host_room);
+  // Takes the whole pages of a lane off the books, vacated or not. No work may be left on them.
+  void release_all(Lane& lane);
+  void drop_idle_aliases(Epoch finished) { aliases_.evict_all(finished); }
+
  private:
+  // overflow.cpp
+  Range* overflow(const Need& need, size_t host_room);
+  Range* take_with_least_of_host(const Need& need);
+  void release_overflow();
+
+  std::vector<Span> runs_of(std::span<const Span> pages, bool vacated) const;
+  void release(const Holes& pages);
   Range* reuse(const Need& need, Reach reach);
   Range* obtain(const Need& need, Reach reach);
   size_t shortfall_of(const Need& need, const Holes& holes) const;

@@ -21,6 +21,11 @@ Pages::Pages(CountedDriver& driver, FreeSpace& space, int device)
   }
 }
 
+bool Pages::is_home(Address address) const {
+  auto has_it = [&](Span home) { return address - home.start < home.size; };
+  return has_it(home_) || std::ranges::any_of(host_homes_, has_it);
+}
+
 Span Pages::page_at(Address address) const {
   auto page = std::prev(pages_.upper_bound(address));
   return {page->first, page->second.size};
@@ -76,7 +81,32 @@ std::vector<Pages::Growth> Pages::plan_anywhere(size_t size, Zone zone) {
   // Every gap has room for a page.
   for (int finer = zone; finer >= 0; --finer)
     gaps(static_cast<Zone>(finer)).for_largest(0, size / kPageSize, fill);
+  // Vacated pages take up addresses but no memory, so the finest zone can fill before the card does.
+  for (Zone coarser = zone + 1; vacated_ > 0 && coarser < kZones; ++coarser)
+    gaps(coarser).for_largest(0, size / kPageSize, fill);
   return size == 0 ? growths : std::vector<Growth>();
+}
+
+std::vector<Pages::Growth> Pages::plan_on_host(size_t size, size_t most) {
+  Range* gap = gaps(kHostZone).find(size);
+  if (!gap) {
+    size_t addresses = 2 * round_up(std::max(size, most), kPageSize);
+    space_.store.prepare(1);
+    host_homes_.reserve(host_homes_.size() + 1);
+    // The page to spare keeps runs of pages from joining across two reservations.
+    host_homes_.push_back(
+        {driver_.uncounted().reserve_addresses(addresses + kPageSize, kPageSize), addresses});
+    gap = space_.store.make(host_homes_.back().start, addresses);
+    gap->zone = kHostZone;
+    space_.give(gap, unmapped_, 0);
+  }
+  return {{gap, size}};
+}
+
+void Pages::create(Page& page) {
+  int device = readers_[0];
+  page.handle = page.is_on_host ? driver_->create_host_page(device, page.size)
+                                : driver_->create_page(device, page.size);
 }
 
 void Pages::grow(std::span<const Growth> growths, Cut cut) {
@@ -89,13 +119,13 @@ void Pages::grow(std::span<const Growth> growths, Cut cut) {
     // Of nearly one size, since the largest decide what a block pins.
     for (size_t count = round_up(size, largest) / largest; count > 0; --count) {
       size_t page = round_down(size / count, kPageSize);
-      fresh[gap->start + (size -= page)] = {page};
+      fresh[gap->start + (size -= page)] = {.size = page, .is_on_host = gap->zone == kHostZone};
     }
   }
   chores.prepare(fresh.size() + growths.size());
   size_t mapped = 0;
   try {
-    for (auto& [start, page] : fresh) page.handle = driver_->create_page(readers_[0], page.size);
+    for (auto& [start, page] : fresh) create(page);
     for (; mapped < growths.size(); ++mapped) {
       Span run{growths[mapped].gap->start, growths[mapped].size};
       map(fresh, run.start, {&run, 1});
@@ -109,8 +139,8 @@ void Pages::grow(std::span<const Growth> growths, Cut cut) {
   }
   pages_.merge(fresh);
   for (auto [gap, size] : growths) {
+    (gap->zone == kHostZone ? host_bytes_ : bytes_) += size;
     space_.give(space_.take(gap, size), space_.clean, 0);
-    bytes_ += size;
   }
 }
 
@@ -129,19 +159,78 @@ Holes Pages::highest_clean(size_t bytes, Zone finest, size_t most_holes) const {
 
 void Pages::release(const Holes& pages) {
   space_.store.prepare(2 * pages.size() + 2);
-  size_t calls = pages.size();
-  for (const Hole& run : pages) calls += run.size / kPageSize;
+  size_t calls = 0;
+  for (const Hole& run : pages) calls += 2 * run.size / kPageSize;
   chores.prepare(calls);
   for (const Hole& run : pages) {
     space_.give(space_.carve(run.first, run.start, run.size), unmapped_, 0);
-    bytes_ -= run.size;
-    chores.unmap(run.start, run.size);
+    for_each_present(run, [&](Span mapped) { chores.unmap(mapped.start, mapped.size); });
     for (auto page = pages_.find(run.start); page != pages_.end() && page->first < run.end();) {
-      chores.release_page(*page->second.handle);
-      if (page->second.serial && listener_) listener_(readers_[0], page->second.serial);
+      if (page->second.handle) give_up(page->second);
+      --vacated_;
       page = pages_.erase(page);
     }
   }
+}
+
+// Whatever takes its place is another page to other processes.
+void Pages::give_up(Page& page) {
+  chores.release_page(*std::exchange(page.handle, std::nullopt));
+  if (uint64_t serial = std::exchange(page.serial, 0); serial && listener_) listener_(readers_[0], serial);
+  count_for(page) -= page.size;
+  ++vacated_;
+}
+
+std::vector<Span> Pages::present() const {
+  std::vector<Span> found;
+  for (const auto& [start, page] : pages_)
+    if (page.handle) found.push_back({start, page.size});
+  return found;
+}
+
+void Pages::vacate(std::span<const Span> runs, std::span<const Image> images) {
+  size_t calls = images.size() + runs.size();
+  for (Span run : runs) calls += run.size / kPageSize;
+  chores.prepare(calls);
+  for (const Image& image : images) chores.unmap(image.start, image.home.size);
+  for (Span run : runs) {
+    chores.unmap(run.start, run.size);
+    for (auto page = pages_.find(run.start); page != pages_.end() && page->first < run.end(); ++page)
+      give_up(page->second);
+  }
+  chores.attempt();
+}
+
+void Pages::refill(std::span<const Span> runs, std::span<const Image> images, size_t room, size_t host_room) {
+  chores.finish();
+  Table fresh;
+  std::vector<Image> places;
+  for (Span run : runs) {
+    places.push_back({run.start, run});
+    for (auto page = pages_.find(run.start); page != pages_.end() && page->first < run.end(); ++page) {
+      size_t size = page->second.size;
+      bool is_on_host = size > room;
+      if (is_on_host && size > host_room)
+        throw Error(VRAMPOOL_OUT_OF_MEMORY, "the pool has no room for a page");
+      (is_on_host ? host_room : room) -= size;
+      fresh[page->first] = {.size = size, .is_on_host = is_on_host};
+    }
+  }
+  places.insert(places.end(), images.begin(), images.end());
+  chores.prepare(fresh.size() + places.size());
+  size_t mapped = 0;
+  try {
+    for (auto& [start, page] : fresh) create(page);
+    for (; mapped < places.size(); ++mapped) map(fresh, places[mapped].start, {&places[mapped].home, 1});
+  } catch (...) {
+    for (const Image& place : std::span(places).first(mapped)) chores.unmap(place.start, place.home.size);
+    for (auto& [start, page] : fresh)
+      if (page.handle) chores.release_page(*page.handle);
+    chores.attempt();
+    throw;
+  }
+  for (const auto& [start, page] : fresh) count_for(pages_.at(start) = page) += page.size;
+  vacated_ -= fresh.size();
 }
 
 size_t Pages::map(const Table& table, Address start, std::span<const Span> runs) {
@@ -172,7 +261,7 @@ void Pages::reopen() {
   for (auto page = pages_.begin(); page != pages_.end();) {
     Span run{page->first, 0};
     for (; page != pages_.end() && page->first == run.end(); ++page) run.size += page->second.size;
-    open(run);
+    for_each_present(run, [&](Span mapped) { open(mapped); });
   }
 }
 

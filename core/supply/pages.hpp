@@ -1,4 +1,5 @@
 // Memory as pages mapped into one range of addresses, where any whole page can be given back.
+// A page may also be vacated: it keeps its addresses and its place in the books, with no memory behind it.
 #pragma once
 
 #include <map>
@@ -22,9 +23,14 @@ class Pages {
 
   Chores chores;
 
-  size_t bytes() const { return bytes_; }
+  size_t bytes() const { return bytes_; }  // on the card
+  size_t host_bytes() const { return host_bytes_; }
   size_t capacity() const { return capacity_; }  // of the card
-  bool is_home(Address address) const { return address - home_.start < home_.size; }
+  bool is_home(Address address) const;
+  bool has_host_zone() const { return !host_homes_.empty(); }
+  size_t count() const { return pages_.size(); }
+  bool has_page(Address start) const { return pages_.contains(start); }
+  bool is_vacated(Address page) const { return !pages_.at(page).handle; }
   Span page_at(Address address) const;
   // The pages that these mapped bytes cover wholly, and those that they touch.
   Span covered_by(Span bytes) const;
@@ -35,6 +41,8 @@ class Pages {
   std::optional<Growth> plan(size_t size, Zone zone, Lane& lane, const Holes& holes);
   // Wherever there is room, in this zone or else in finer ones. Empty if there is too little.
   std::vector<Growth> plan_anywhere(size_t size, Zone zone);
+  // If the zone has too few addresses, it gets enough for `most` bytes.
+  std::vector<Growth> plan_on_host(size_t size, size_t most);
   // Adds clean pages, all or none.
   void grow(std::span<const Growth> growths, Cut cut);
 
@@ -42,6 +50,31 @@ class Pages {
   Holes highest_clean(size_t bytes, Zone finest, size_t most_holes) const;
   // Takes such pages off the books, and queues the calls that give them back.
   void release(const Holes& pages);
+
+  // Each one that is not vacated, lowest first.
+  std::vector<Span> present() const;
+  // Visits the runs of pages that are not vacated, among these whole pages.
+  template <class Visit>
+  void for_each_present(Span pages, Visit visit) const {
+    if (vacated_ == 0) return visit(pages);
+    for (auto page = pages_.find(pages.start); page != pages_.end() && page->first < pages.end();) {
+      Span run{page->first, 0};
+      for (; run.end() < pages.end() && page->second.handle; ++page) run.size += page->second.size;
+      if (run.size > 0)
+        visit(run);
+      else
+        ++page;
+    }
+  }
+  // Where else a run of pages is mapped.
+  struct Image {
+    Address start;
+    Span home;
+  };
+  // Both are all or none, for runs that are all present or all vacated. Pages that pass the room on the card
+  // go to the host. They have any contents.
+  void vacate(std::span<const Span> runs, std::span<const Image> images);
+  void refill(std::span<const Span> runs, std::span<const Image> images, size_t room, size_t host_room);
 
   // Maps these runs of pages side by side at `start`, all or none. A failure takes one chore. Returns how
   // many pages there are.
@@ -58,18 +91,24 @@ class Pages {
     size_t size;
     std::optional<PageHandle> handle{};
     uint64_t serial = 0;  // given when it is first asked for
+    bool is_on_host = false;
   };
   using Table = std::map<Address, Page>;
 
   size_t map(const Table& table, Address start, std::span<const Span> runs);
+  void create(Page& page);
+  void give_up(Page& page);
+  size_t& count_for(const Page& page) { return page.is_on_host ? host_bytes_ : bytes_; }
   Bins& gaps(Zone zone) { return unmapped_.bins(false, zone); }
 
   CountedDriver& driver_;
   FreeSpace& space_;
   std::vector<int> readers_;  // the pool's own device first
   Span home_{};
+  std::vector<Span> host_homes_;
   Table pages_;
-  size_t capacity_ = 0, bytes_ = 0;
+  size_t capacity_ = 0, bytes_ = 0, host_bytes_ = 0;
+  size_t vacated_ = 0;  // pages
   Lane unmapped_;
   uint64_t last_serial_ = 0;
   PageListener listener_ = nullptr;

@@ -27,9 +27,13 @@ bool SlabSupply::grow(size_t bytes, size_t room) {
   space_.store.prepare(1);
   Address start = 0;
   if (!fits([&] { start = driver_->allocate_slab(kind_, size); })) return false;
-  space_.give(space_.store.make(start, size), space_.clean, 0);
-  reserved_ += size;
+  adopt({start, size});
   return true;
+}
+
+void SlabSupply::adopt(Span slab) {
+  space_.give(space_.store.make(slab.start, slab.size), space_.clean, 0);
+  reserved_ += slab.size;
 }
 
 // Largest first.

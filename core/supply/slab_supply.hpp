@@ -21,6 +21,8 @@ class SlabSupply final : public Supply {
   }
   Range* obtain(const Need& need) override;
   bool grow(size_t bytes, size_t room) override;
+  // One that the caller has had from the driver.
+  void adopt(Span slab);
   void shrink(size_t target, size_t floor) override;
   size_t freeable_with_wait(size_t floor) override;
 

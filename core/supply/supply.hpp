@@ -13,6 +13,8 @@ struct Means {
   std::function<Epoch()> settle;  // makes clean what has finished, with no wait, and tells the epoch
   size_t floor;
   bool is_last_try = false;
+  // If set, the block may lie partly in host memory, which may grow by so much.
+  std::optional<size_t> host_room{};
 };
 
 struct Need {
@@ -43,7 +45,9 @@ class Supply {
  public:
   virtual ~Supply() = default;
 
+  // Neither counts pages that are vacated, and the first none in host memory.
   virtual size_t reserved() const = 0;
+  virtual size_t overflow() const { return 0; }
   // From the holes that there are, with no driver call. Null if there is none.
   virtual Range* reuse(const Need& need) = 0;
   // With the driver's help. Null if neither the room nor the device allows it.

@@ -130,6 +130,20 @@ class CudaDriver final : public Driver {
     return create_page(device, size, plan_pages(device, size).traits);
   }
 
+  PageHandle create_host_page(int device, size_t size) override {
+    CUmemAllocationProp properties = page_properties(device, {plan_pages(device, size).traits.descriptor});
+    int node = 0;
+    cu_.DeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device);
+    properties.location = {};
+    properties.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
+    properties.location.id = std::max(node, 0);
+    CUmemGenericAllocationHandle page = 0;
+    if (cu_.MemCreate(&page, size, &properties, 0) == CUDA_SUCCESS) return page;
+    properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_NONE;  // not every driver exports such pages
+    check(cu_.MemCreate(&page, size, &properties, 0), "cuMemCreate in host memory");
+    return page;
+  }
+
   void release_page(PageHandle page) override { check(cu_.MemRelease(page), "cuMemRelease"); }
 
   void map(Address start, size_t size, PageHandle page) override {

@@ -130,6 +130,11 @@ PageHandle SimulatedDriver::create_page(int device, size_t size) {
   return memory_.create_page(device, size, traits);
 }
 
+PageHandle SimulatedDriver::create_host_page(int, size_t size) {
+  Lock lock = fallible_call();
+  return memory_.create_page(SimulatedMemory::kUncharged, size);
+}
+
 void SimulatedDriver::release_page(PageHandle page) {
   Lock lock = fallible_call();
   memory_.release_page(page);

@@ -36,6 +36,7 @@ class SimulatedDriver final : public Driver {
   Address reserve_addresses(size_t size, size_t alignment) override;
   void free_addresses(Address start, size_t size) override;
   PageHandle create_page(int device, size_t size) override;
+  PageHandle create_host_page(int device, size_t size) override;
   void release_page(PageHandle page) override;
   void map(Address start, size_t size, PageHandle page) override;
   void open(Address start, size_t size, std::span<const int> devices) override;

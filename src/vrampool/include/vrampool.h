@@ -53,6 +53,8 @@ typedef struct vrampool_statistics {
   uint64_t peak_reserved;
   uint64_t peak_in_use;
   uint64_t driver_calls;
+  uint64_t asleep;   /* in live blocks that are off the card, and so neither in use nor reserved */
+  uint64_t overflow; /* the part of reserved that lies in host memory */
 } vrampool_statistics;
 
 /* The block is aligned to 512 bytes and usable in the order of the stream. A size of 0 gives NULL. */
@@ -84,6 +86,18 @@ vrampool_status vrampool_stats(int kind, int device, vrampool_statistics* statis
 
 /* Waits for pending frees, except during a capture, then gives back every wholly unused page. */
 vrampool_status vrampool_free_unused(int kind, int device);
+
+/* From now on, the device blocks that this thread makes belong to the region of this name, in any library.
+ * NULL means no region. */
+vrampool_status vrampool_region(const char* name);
+
+/* Moves these regions off the card, or with none the whole process, and keeps every address. Each list ends
+ * with NULL, and may be NULL itself. The regions in discard sleep too, and wake as zeros. Waits up to so many
+ * seconds for running work. */
+vrampool_status vrampool_sleep(const char* const* regions, const char* const* discard, double timeout);
+
+/* Brings these regions back, or with none all that sleeps. Waits up to so many seconds for room. */
+vrampool_status vrampool_wake(const char* const* regions, double timeout);
 
 /* Why this thread's last failed call failed. Valid until its next failure. */
 const char* vrampool_last_error(void);
