@@ -25,6 +25,14 @@ inline void wait_without_gil(const std::function<void()>& wait) {
   wait();
 }
 
+// For a long wait without the GIL.
+inline void heed_signals() {
+  GilHeld held;
+  int result = 0;
+  park_at_exit([&] { result = PyErr_CheckSignals(); });
+  if (result < 0) nb::raise_python_error();
+}
+
 // For hooks. Python may switch threads in any call, and so end a daemon thread at exit, which would abort in
 // the frames of the library that called the hook.
 template <class... Arguments>
@@ -64,6 +72,7 @@ void bind_observers(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_cupy_hook(nb::module_& module);
 void bind_pressure(nb::module_& module);
+void bind_sleep(nb::module_& module);
 void bind_watch(nb::module_& module);
 void bind_simulator(nb::module_& module);
 

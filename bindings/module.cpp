@@ -42,6 +42,7 @@ void bind_process(nb::module_& module) {
     environment::allows_watch();
     environment::device_limit(0);
     environment::pinned_limit(0);
+    Pool::check_overflow(environment::overflow(0));
   });
   module.def("use_simulated_device", [] { process.use_simulated_device(); });
   module.def("check_cuda_driver", check_cuda_driver);
@@ -120,6 +121,7 @@ NB_MODULE(_core, module) {
   bind_dlpack(module);
   bind_cupy_hook(module);
   bind_pressure(module);
+  bind_sleep(module);
   bind_watch(module);
   bind_simulator(module);
 }

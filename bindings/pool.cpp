@@ -11,7 +11,8 @@ std::optional<size_t> none_if_unlimited(size_t limit) {
 nb::dict statistics_of(PoolName pool) {
   Statistics now;
   wait_without_gil([&] { now = pool->statistics(); });
-  nb::dict by_library, fields;
+  nb::dict by_library, by_region, fields;
+  for (const auto& [name, bytes] : now.by_region) by_region[as_text(name)] = bytes;
   for (const auto& [name, bytes] : now.by_owner) by_library[as_text(name)] = bytes;
   fields["reserved"] = now.reserved;
   fields["in_use"] = now.in_use;
@@ -21,6 +22,9 @@ nb::dict statistics_of(PoolName pool) {
   fields["peak_in_use"] = now.peak_in_use;
   fields["by_library"] = by_library;
   fields["driver_calls"] = now.driver_calls;
+  fields["by_region"] = by_region;
+  fields["asleep"] = now.asleep;
+  fields["overflow"] = now.overflow;
   return fields;
 }
 
@@ -74,6 +78,9 @@ void bind_pool(nb::module_& module) {
           "set_limit",
           [](PoolName pool, std::optional<size_t> bytes) { pool->set_limit(bytes.value_or(kNoLimit)); },
           "bytes"_a.none(), WithoutGil())
+      .def("overflow", [](PoolName pool) { return pool->overflow_limit(); })
+      .def(
+          "set_overflow", [](PoolName pool, size_t bytes) { pool->set_overflow_limit(bytes); }, WithoutGil())
       .def("used_by",
            [](PoolName pool, Owner owner) {
              return pool->with_ledger([&](Ledger& ledger) { return ledger.by_owner[owner].bytes; });

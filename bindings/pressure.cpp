@@ -25,28 +25,29 @@ bool raise_soon(nb::handle exception) {
   return true;
 }
 
-// Its function takes a device, or None for every one.
+// Its function takes a device, or None for every one. A last resort's says whether it gave anything.
 class PythonProvider final : public Provider {
  public:
   PythonProvider(Cost its_cost, nb::object function) : Provider(its_cost), function_(std::move(function)) {}
 
   bool give(const Demand& demand) override {
-    if (!demand.is_shortage) return call(demand.device), true;
+    if (!demand.is_shortage) return call(demand.device);
     if (holds_gil()) return call_quietly(demand.device);
     // The collector would run finalisers that may need the locks of the thread that is short.
-    return cost == Cost::cache && run_errand([this, device = demand.device] { return call_quietly(device); });
+    return cost != Cost::garbage &&
+           run_errand([this, device = demand.device] { return call_quietly(device); });
   }
 
  private:
-  void call(int device) {
+  bool call(int device) {
     nb::object argument = nb::cast(device == Demand::kEveryDevice ? std::nullopt : std::optional(device));
-    call_python(function_, "(O)", argument.ptr());
+    return call_python(function_, "(O)", argument.ptr()).is(Py_True) || !is_last_resort(cost);
   }
 
   bool call_quietly(int device) {
     nb::error_scope keep_pending_error;
     try {
-      return call(device), true;
+      return call(device);
     } catch (nb::python_error& error) {
       // Our errors, CuPy's and PyTorch's are of these two classes. Any other is a signal handler's, which
       // the program must still get.
@@ -68,7 +69,8 @@ void bind_pressure(nb::module_& module) {
   nb::enum_<Cost>(module, "Cost")
       .value("cache", Cost::cache)
       .value("garbage", Cost::garbage)
-      .value("workspace", Cost::workspace);
+      .value("workspace", Cost::workspace)
+      .value("idle_variable", Cost::idle_variable);
   nb::class_<PythonProvider>(module, "Provider").def("remove", [](PythonProvider& provider) {
     process.pressure.remove(provider);
   });

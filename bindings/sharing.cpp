@@ -12,13 +12,6 @@ namespace {
 
 Ticket ticket_of(const TicketWords& words) { return std::bit_cast<Ticket>(words); }
 
-void heed_signals() {
-  GilHeld held;
-  int result = 0;
-  park_at_exit([&] { result = PyErr_CheckSignals(); });
-  if (result < 0) nb::raise_python_error();
-}
-
 // For a sender of version 0.1.0, which names no pages and sends them all each time.
 class NamelessPages {
  public:

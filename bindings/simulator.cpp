@@ -15,6 +15,16 @@ auto control(Result (SimulatedDriver::*method)(Arguments...)) {
   return [method](Arguments... arguments) { return (device().*method)(arguments...); };
 }
 
+// As the watch would see it.
+template <class... Arguments>
+auto work(void (SimulatedDriver::*method)(Arguments...)) {
+  return [method](Arguments... arguments) {
+    GilReleased released;
+    Work awake;
+    (device().*method)(arguments...);
+  };
+}
+
 }  // namespace
 
 void bind_simulator(nb::module_& module) {
@@ -50,16 +60,16 @@ void bind_simulator(nb::module_& module) {
       .def("destroy_stream", control(&SimulatedDriver::destroy_stream))
       .def("hold", control(&SimulatedDriver::hold))
       .def("finish_all", control(&SimulatedDriver::finish_all))
-      .def("fill", control(&SimulatedDriver::fill))
+      .def("fill", work(&SimulatedDriver::fill))
       .def("plain_copy",
            [](int on_device, Address to, Address from, size_t size) {
              DeviceScope scope(device(), on_device);
              device().copy(to, from, size, kLegacyStream);
            })
       .def("fail_calls", control(&SimulatedDriver::fail_calls))
-      .def("begin_capture", control(&SimulatedDriver::begin_capture))
+      .def("begin_capture", work(&SimulatedDriver::begin_capture))
       .def("end_capture", control(&SimulatedDriver::end_capture))
-      .def("launch_graph", control(&SimulatedDriver::launch_graph))
+      .def("launch_graph", work(&SimulatedDriver::launch_graph))
       .def("destroy_graph", control(&SimulatedDriver::destroy_graph));
 }
 

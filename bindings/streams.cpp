@@ -15,6 +15,8 @@ void bind_streams(nb::module_& module) {
 
   nb::class_<AccessOrder>(module, "AccessOrder")
       .def(nb::init<int>())
+      .def("has_finished", &AccessOrder::has_finished)
+      .def_prop_ro("may_be_in_a_graph", &AccessOrder::may_be_in_a_graph)
       .def(
           "begin",
           [](AccessOrder& order, std::optional<Stream> stream, bool writes) {
@@ -49,22 +51,15 @@ void bind_streams(nb::module_& module) {
     DeviceScope scope(process.driver(), device);
     order_streams(process.driver(), leader, follower);
   });
-  module.def(
-      "copy",
-      [](int device, Address to, Address from, size_t size, Stream stream) {
-        DeviceScope scope(process.driver(), device);
-        copy_anywhere(process.driver(), to, from, size, stream);
-      },
-      WithoutGil());
+  module.def("copy", copy_anywhere, WithoutGil());
 
   // One call, so that Ctrl-C can't leave a copy in flight to memory that Python then frees.
   module.def(
       "copy_and_wait",
       [](int device, Address to, Address from, size_t size, Stream stream) {
-        Driver& driver = process.driver();
-        DeviceScope scope(driver, device);
-        copy_anywhere(driver, to, from, size, stream);
-        driver.synchronize(stream);
+        copy_anywhere(device, to, from, size, stream);
+        DeviceScope scope(process.driver(), device);
+        process.driver().synchronize(stream);
       },
       WithoutGil());
 

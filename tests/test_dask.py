@@ -44,6 +44,12 @@ def test_one_call_reaches_every_worker_late_joiners_too(client):
             client.submit(take_and_drop, 65 * MIB, workers=[worker], pure=False).result()
     assert {worker: stats.unused for worker, stats in vrampool.dask.stats(client).items()} == sizes
 
+    kept = client.submit(lambda: vrampool.pool().allocate(4 * MIB), pure=False)
+    distributed.wait(kept)
+    assert sorted(stats.asleep for stats in vrampool.dask.sleep(client).values()) == [0, 4 * MIB]
+    assert sorted(stats.in_use for stats in vrampool.dask.wake(client).values()) == [0, 4 * MIB]
+    client.submit(lambda buffer: buffer.free(), kept).result()
+
     freed = vrampool.dask.free_unused(client)
     assert {worker: stats.reserved for worker, stats in freed.items()} == dict.fromkeys(sizes, 0)
 

@@ -38,7 +38,14 @@ class Hooks final : public TorchHooks {
     return allocate_from(process.pool(Kind::pinned, 0), size, ref_of(stream));
   }
 
+  void* allocate_for_process(size_t size, int device, TorchStream stream) override {
+    regions::Outside outside;
+    return allocate(size, device, stream);
+  }
+
   const char* shortage() override { return shortage_.c_str(); }
+  const bool* has_regions() override { return &regions::are_in_use; }
+  bool is_in_region() override { return regions::of_this_thread() != 0; }
 
   void* allocate_segment(size_t size, int device) override {
     Pool& pool = process.pool(Kind::device, device);
@@ -89,7 +96,7 @@ class Hooks final : public TorchHooks {
   }
 
   void for_each_block(void (*visit)(void*, TorchBlock), void* context) override {
-    for_each_device_pool([&](Pool& pool) {
+    process.for_each_device_pool([&](Pool& pool) {
       for (Block block : pool.blocks_of(owner_)) visit(context, for_torch(pool, block));
     });
   }
@@ -121,7 +128,7 @@ class Hooks final : public TorchHooks {
   size_t headroom(int device) override { return process.pool(Kind::device, device).headroom(owner_); }
 
   void trim() override {
-    for_each_device_pool([](Pool& pool) { pool.trim(Pool::Trim::to_floor); });
+    process.for_each_device_pool([](Pool& pool) { pool.trim(Pool::Trim::to_floor); });
   }
 
   size_t pending_above_floor(int device) override {
@@ -175,13 +182,6 @@ class Hooks final : public TorchHooks {
       shortage_ = error.what();
       return nullptr;
     }
-  }
-
-  template <class Visit>
-  static void for_each_device_pool(Visit visit) {
-    process.for_each_pool([&](Pool& pool) {
-      if (pool.setting().kind == Kind::device) visit(pool);
-    });
   }
 
   static inline thread_local std::string shortage_;

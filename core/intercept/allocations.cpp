@@ -33,9 +33,13 @@ std::optional<CUresult> take_from_pool(Allocation wanted, StreamRef stream, CUde
       bool before = std::exchange(Pressure::spares_garbage, true);
       ~Sparing() { Pressure::spares_garbage = before; }
     } sparing;
+    std::optional<regions::Outside> outside;
+    if (wanted.asker->stays_out_of_regions) outside.emplace();
     wanted.start = pool.allocate({wanted.size, stream, wanted.asker->owner()});
   } catch (const Error& error) {
     // The driver may have a scrap left, but no limit would count that.
+    // Nor would it be in the region.
+    if (regions::of_this_thread() && !wanted.asker->stays_out_of_regions) return CUDA_ERROR_OUT_OF_MEMORY;
     if (error.status == VRAMPOOL_OUT_OF_MEMORY && pool.limit() != kNoLimit) return CUDA_ERROR_OUT_OF_MEMORY;
     return {};
   }

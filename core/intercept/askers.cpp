@@ -12,6 +12,8 @@ constexpr std::string_view kRuntime = "libcudart",
                            kNeedTheDriver[] = {"libnccl",    "libnvshmem",   "libuct",     "libucm",
                                                "libucp",     "libucc",       "libcufile",  "libcupti",
                                                "libnvidia-", "libsanitizer", "libnvcuvid", "libnvoptix"};
+constexpr std::string_view kWithHandles[] = {"libcublas",   "libcudnn",    "libcufft",   "libcurand",
+                                             "libcusolver", "libcusparse", "libcutensor"};
 constexpr std::pair<std::string_view, const char*> kKnownAs[] = {{"xla_cuda_plugin", "jax"}};
 
 std::string name_of_object_at(Address code) {
@@ -76,7 +78,9 @@ void pass_over_runtime(Sighting& seen) {
 Asker::Asker(std::string its_name)
     : name(std::move(its_name)),
       needs_the_driver(
-          std::ranges::any_of(kNeedTheDriver, [&](auto file) { return name.starts_with(file); })) {}
+          std::ranges::any_of(kNeedTheDriver, [&](auto file) { return name.starts_with(file); })),
+      stays_out_of_regions(
+          std::ranges::any_of(kWithHandles, [&](auto file) { return name.starts_with(file); })) {}
 
 Owner Asker::owner() {
   if (int known = owner_.load(std::memory_order_acquire); known >= 0) return static_cast<Owner>(known);

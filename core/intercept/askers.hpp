@@ -14,6 +14,8 @@ class Asker {
   // Its memory goes to network cards, other ranks or the driver's own internals, which know only the
   // driver's.
   const bool needs_the_driver;
+  // Its memory belongs to handles that the whole process uses.
+  const bool stays_out_of_regions;
 
   Owner owner();
 

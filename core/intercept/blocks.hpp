@@ -14,6 +14,8 @@ struct SeenBlock {
 
 // None where the driver's own answers hold.
 std::optional<SeenBlock> block_holding(Address address);
+// Only those of a pool that has slept or overflowed. The driver may deny them, or take them for the host's.
+std::optional<SeenBlock> block_off_card(Address address);
 // Only those that were opened with a legacy handle.
 std::optional<SeenBlock> opened_block_holding(Address address);
 void close_blocks_opened_in(CUcontext ended);

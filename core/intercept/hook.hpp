@@ -137,6 +137,7 @@ Hooks outside_hooks();
 Hooks query_hooks();
 Hooks legacy_ipc_hooks();
 Hooks lifetime_hooks();
+Hooks work_hooks();
 Hooks room_hooks();
 
 }  // namespace vrampool::core::watch

@@ -3,6 +3,7 @@
 #include "intercept/allocations.hpp"
 #include "intercept/blocks.hpp"
 #include "intercept/room.hpp"
+#include "intercept/work.hpp"
 #include "process/heirs.hpp"
 
 namespace vrampool::core::watch {
@@ -16,10 +17,13 @@ CUresult begin_capture(Call& call, CUstream handle, Word, Word, Word, Word, Word
     return call.pass_on();
   CUcontext context = nullptr;
   if (cu().StreamGetCtx(as_stream(stream), &context)) context = current_context();
-  if (may_use_pools()) process.for_each_pool([](Pool& pool) { pool.fence_ahead(); });
-  process.captures().begin_watched(stream, device_of(context), reinterpret_cast<uintptr_t>(context),
-                                   [&] { return call.pass_on() == CUDA_SUCCESS; });
-  return call.pass_on_once();
+  // A wake makes calls that a capture forbids, so it comes first.
+  return as_work([&] {
+    if (may_use_pools()) process.for_each_pool([](Pool& pool) { pool.fence_ahead(); });
+    process.captures().begin_watched(stream, device_of(context), reinterpret_cast<uintptr_t>(context),
+                                     [&] { return call.pass_on() == CUDA_SUCCESS; });
+    return call.pass_on_once();
+  });
 }
 
 CUresult end_capture(Call& call, CUstream handle, CUgraph*) {

@@ -1,4 +1,6 @@
 // What the driver says of free memory and of addresses, corrected for the pool.
+#include <cstring>
+
 #include "intercept/allocations.hpp"
 #include "intercept/blocks.hpp"
 #include "sharing/loan.hpp"
@@ -13,7 +15,7 @@ CUresult get_info(Call& call, size_t* free, size_t* total) {
   Pool& pool = process.pool(Kind::device, device);
   size_t limit = pool.limit();
   auto [reserved, unused] =
-      pool.with_ledger([](const Ledger& ledger) { return std::pair(ledger.reserved, ledger.unused()); });
+      pool.with_ledger([](const Ledger& ledger) { return std::pair(ledger.on_card(), ledger.unused()); });
   // An adapter's library knows of its cache. These callers gave their memory back, and expect to see it.
   Gauge pooled = books().pooled(device).all;
   if (free)
@@ -43,11 +45,11 @@ CUresult set_pool_attribute(Call& call, CUmemoryPool pool, CUmemPool_attribute w
 
 CUresult get_range(Call& call, CUdeviceptr* start, size_t* size, CUdeviceptr address) {
   CUresult result = call.pass_on();
-  if (std::optional<SeenBlock> block = result ? std::nullopt : block_holding(address)) {
-    if (start) *start = block->start;
-    if (size) *size = block->size;
-  }
-  return result;
+  std::optional<SeenBlock> block = result ? block_off_card(address) : block_holding(address);
+  if (!block) return result;
+  if (start) *start = block->start;
+  if (size) *size = block->size;
+  return CUDA_SUCCESS;
 }
 
 // No later block at the same address has it, which is what caches of registrations go by.
@@ -76,8 +78,39 @@ void correct(CUpointer_attribute which, void* answer, Address address) {
     *static_cast<uint8_t*>(answer) = which == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE && block->pool;
 }
 
+// What the driver would say if the block were on the card. False where it must speak for itself.
+bool answer_as_on_card(CUpointer_attribute which, void* answer, Address address, const SeenBlock& block) {
+  auto give = [&](auto value) { return std::memcpy(answer, &value, sizeof value), true; };
+  switch (which) {
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+      return give(unsigned{CU_MEMORYTYPE_DEVICE});
+    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+      return give(address);
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+      return give(block.pool->setting().device);
+    case CU_POINTER_ATTRIBUTE_CONTEXT:
+      return give(CUcontext{});
+    case CU_POINTER_ATTRIBUTE_IS_MANAGED:
+      return give(false);
+    case CU_POINTER_ATTRIBUTE_MAPPED:
+      return give(true);
+    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+    case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+    case CU_POINTER_ATTRIBUTE_BUFFER_ID:
+      return true;  // these are corrected for every block
+    default:
+      return false;
+  }
+}
+
 CUresult get_attribute(Call& call, void* answer, CUpointer_attribute which, CUdeviceptr address) {
   CUresult result = call.pass_on();
+  // Triton asks for each argument's device pointer at each launch, and overflow gives the right one.
+  bool is_right = result == CUDA_SUCCESS && which == CU_POINTER_ATTRIBUTE_DEVICE_POINTER;
+  if (auto block = answer && !is_right ? block_off_card(address) : std::nullopt) {
+    if (which == CU_POINTER_ATTRIBUTE_HOST_POINTER) return CUDA_ERROR_INVALID_VALUE;
+    if (answer_as_on_card(which, answer, address, *block)) result = CUDA_SUCCESS;
+  }
   if (result == CUDA_SUCCESS) correct(which, answer, address);
   return result;
 }
@@ -85,8 +118,13 @@ CUresult get_attribute(Call& call, void* answer, CUpointer_attribute which, CUde
 CUresult get_attributes(Call& call, unsigned count, CUpointer_attribute* which, void** answers,
                         CUdeviceptr address) {
   CUresult result = call.pass_on();
-  for (unsigned index = 0; result == CUDA_SUCCESS && index < count; ++index)
+  std::optional<SeenBlock> absent = result ? std::nullopt : block_off_card(address);
+  for (unsigned index = 0; result == CUDA_SUCCESS && index < count; ++index) {
+    if (absent && which[index] == CU_POINTER_ATTRIBUTE_HOST_POINTER)
+      *static_cast<void**>(answers[index]) = nullptr;
+    if (absent) answer_as_on_card(which[index], answers[index], address, *absent);
     correct(which[index], answers[index], address);
+  }
   return result;
 }
 
@@ -124,11 +162,24 @@ std::optional<Block> search(Pool& pool, Address address) {
 
 }  // namespace
 
+std::optional<SeenBlock> block_off_card(Address address) {
+  std::optional<SeenBlock> found;
+  process.any_pool([&](Pool& pool) {
+    // Not only while some are: the process may have woken since the driver answered.
+    if (auto block = pool.has_been_off_card() && may_use_pools() ? search(pool, address) : std::nullopt)
+      found = {block->start, block->size, &pool};
+    return found.has_value();
+  });
+  if (auto own = found ? books().pooled_at(address) : std::nullopt) found->size = own->size;
+  return found;
+}
+
 std::optional<SeenBlock> block_holding(Address address) {
   if (!process.has_driver() || !may_use_pools()) return std::nullopt;
   if (auto own = books().pooled_at(address))
     return SeenBlock{own->start, own->size, &process.pool(Kind::device, own->device)};
   if (auto opened = opened_block_holding(address)) return opened;
+  if (auto absent = block_off_card(address)) return absent;
   // An adapter's blocks on slabs keep the driver's answers, which agree with the driver's handles.
   int device = -1;
   uint64_t has_legacy_handle = 0;

@@ -5,7 +5,6 @@ namespace {
 
 // cuBLAS, cuSOLVER and cuDNN together load less than this.
 constexpr size_t kHeadroom = 512 * kMiB;
-constexpr int kAnyDevice = -1;
 
 size_t reserved_by(Pool& pool) {
   return pool.with_ledger([](const Ledger& ledger) { return ledger.reserved; });
@@ -90,9 +89,7 @@ Hooks room_hooks() {
   Hooks hooks;
   for (const char* name : {"cuModuleLoad*", "cuLibraryLoad*", "cuLibraryGetModule"})
     hooks.push_back({name, to<loading, 32>});
-  for (const char* name : {"cuLaunchKernel*",
-                           "cuLaunchCooperativeKernel",
-                           "cuModuleGetFunction",
+  for (const char* name : {"cuModuleGetFunction",
                            "cuModuleGetGlobal",
                            "cuLibraryGet*",
                            "cuKernelGetFunction",
@@ -102,9 +99,6 @@ Hooks room_hooks() {
                            "cuFuncGetAttribute",
                            "cuFuncSetAttribute",
                            "cuOccupancy*",
-                           "cuGraphInstantiate*",
-                           "cuGraphUpload",
-                           "cuGraphLaunch",
                            "cuGraphAddKernelNode",
                            "cuCtxCreate",
                            "cuCtxSetLimit",
@@ -116,7 +110,7 @@ Hooks room_hooks() {
                            "cuMipmappedArrayCreate",
                            "cuMemSetAccess",
                            "cuMemHostRegister"})
-    hooks.push_back({name, to<repeated, 192>});
+    hooks.push_back({name, to<repeated, 128>});
   return hooks;
 }
 

@@ -18,8 +18,8 @@ const Hooks& hooks() {
   static const Hooks* all = [] {
     auto* list = new Hooks{{"cuGetProcAddress", to<look_up>}};
     // The first that fits a name has it, so the patterns come last.
-    for (auto part :
-         {allocation_hooks, outside_hooks, query_hooks, legacy_ipc_hooks, lifetime_hooks, room_hooks})
+    for (auto part : {allocation_hooks, outside_hooks, query_hooks, legacy_ipc_hooks, lifetime_hooks,
+                      work_hooks, room_hooks})
       std::ranges::copy(part(), std::back_inserter(*list));
     return list;
   }();

@@ -60,7 +60,7 @@ void Recorder::open() {
     bool is_taken = flock(file_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
     if (is_taken || ftruncate(file_, 0) != 0) error_ = errno;
   }
-  rows_ = "Thread,Time,Action,Pointer,Size,Stream,Library,Device,Kind,Line\n";
+  rows_ = "Thread,Time,Action,Pointer,Size,Stream,Library,Device,Kind,Line,Region\n";
   flush();
 }
 
@@ -88,7 +88,8 @@ void Recorder::add_row(Action action, const PoolEvent& event) noexcept {
 }
 
 void Recorder::format_row(Action action, const PoolEvent& event, uint64_t microseconds) {
-  static constexpr std::string_view kActions[] = {",allocate,", ",free,", ",allocate failure,", ",reserved,"};
+  static constexpr std::string_view kActions[] = {",allocate,", ",free,",  ",allocate failure,",
+                                                  ",reserved,", ",sleep,", ",wake,"};
   static constexpr std::string_view kKinds[] = {",device,", ",pinned,", ",managed,"};
   thread_local const auto thread = static_cast<uint64_t>(gettid());
   uint64_t seconds = microseconds / 1'000'000;
@@ -109,6 +110,7 @@ void Recorder::format_row(Action action, const PoolEvent& event, uint64_t micros
   append_number(rows_ += ',', event.kind == Kind::pinned ? 0 : static_cast<uint64_t>(event.device));
   rows_ += kKinds[static_cast<int>(event.kind)];
   if (with_lines_) append_field(rows_, event.line);
+  append_field(rows_ += ',', regions::name(event.region));
   rows_ += '\n';
 }
 

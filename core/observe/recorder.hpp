@@ -29,9 +29,11 @@ class Recorder final : public Observer {
   void freed(const PoolEvent& event) noexcept override { add_row(Action::free, event); }
   void failed(const PoolEvent& event) noexcept override { add_row(Action::failure, event); }
   void reserved(const PoolEvent& event) noexcept override { add_row(Action::reserved, event); }
+  void slept(const PoolEvent& event) noexcept override { add_row(Action::sleep, event); }
+  void woke(const PoolEvent& event) noexcept override { add_row(Action::wake, event); }
 
  private:
-  enum class Action { allocate, free, failure, reserved };
+  enum class Action { allocate, free, failure, reserved, sleep, wake };
   using Clock = std::chrono::steady_clock;
 
   void open();

@@ -27,6 +27,8 @@ size_t index_of(const std::string& name, size_t among) {
 
 }  // namespace
 
+bool are_in_use = false;
+
 RegionId named(const std::string& name) {
   if (name.empty() || name.size() > kLongestName) refuse("a region's name must have 1 to 100 bytes");
   if (std::ranges::any_of(name, [](unsigned char c) { return c < ' '; }))
@@ -37,6 +39,7 @@ RegionId named(const std::string& name) {
   if (index == count) {
     names[index] = name;
     ++count;
+    std::atomic_ref<bool>{are_in_use}.store(true);
   }
   return static_cast<RegionId>(index);
 }

@@ -23,5 +23,14 @@ RegionId of_this_thread();
 // Returns the one before. Pools heed it only once they expect regions.
 RegionId set_for_this_thread(RegionId region);
 
+// For a block that a library keeps for everyone, and so must not sleep with the region that first needed it.
+struct Outside {
+  const RegionId before = set_for_this_thread(0);
+  ~Outside() { set_for_this_thread(before); }
+};
+
+// The same as any(), for code that can't spare the time of a call. Read it atomically.
+extern bool are_in_use;
+
 }  // namespace regions
 }  // namespace vrampool::core

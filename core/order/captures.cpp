@@ -7,7 +7,8 @@ namespace vrampool::core {
 void Captures::announce(StreamRef stream, int device) {
   std::lock_guard lock(mutex_);
   announced_.push_back({stream, device, std::this_thread::get_id()});
-  alert_ = has_seen_any_ = true;
+  alert_ = true;
+  ++seen_ever_;
 }
 
 void Captures::withdraw(Stream stream) {
@@ -39,7 +40,8 @@ void Captures::begin_watched(Stream stream, int device, uintptr_t context,
   open_.reserve(open_.size() + 1);
   if (!begin()) return;
   open_.push_back(capture);
-  alert_ = has_seen_any_ = true;
+  alert_ = true;
+  ++seen_ever_;
   capture->id = driver_.capture_id(stream);
 }
 
@@ -119,7 +121,8 @@ std::shared_ptr<Capture> Captures::find_or_join(StreamRef stream, int device) {
   bool can_witness = stream.life == StreamRef::Life::lasting && stream.handle != kPerThreadStream;
   capture->witness = can_witness ? stream.handle : driver_.create_stream();
   open_.push_back(capture);
-  alert_ = has_seen_any_ = true;
+  alert_ = true;
+  ++seen_ever_;
   if (can_witness) return capture;
   // A fork and a join with nothing between them add no node to the graph.
   order_streams(driver_, stream.handle, capture->witness);

@@ -64,7 +64,8 @@ class Captures {
   std::shared_ptr<Capture> notice(StreamRef stream, int device);
   void notice_tracked();
   CaptureList open();
-  bool has_seen_any() const { return has_seen_any_; }
+  uint64_t seen_ever() const { return seen_ever_; }
+  bool has_seen_any() const { return seen_ever_ > 0; }
 
   // Runs the action unless a capture is open or about to be, and keeps announcements waiting meanwhile.
   // Needs a DeviceScope.
@@ -103,7 +104,8 @@ class Captures {
 
   Driver& driver_;
   std::mutex mutex_;
-  std::atomic<bool> alert_ = false, has_seen_any_ = false;
+  std::atomic<bool> alert_ = false;
+  std::atomic<uint64_t> seen_ever_ = 0;
   std::vector<Announcement> announced_;
   std::map<KeptStream, Tracked> tracked_;
   CaptureList open_;

@@ -205,7 +205,12 @@ Range* Pool::find_live(Address address, Match match) {
 
 Range* Pool::find(Address address, Match match) {
   Range* found = blocks_.find(address - guard_);
-  if (!found && match == Match::inside)
+  if (found || match == Match::start) return found;
+  bool may_be_ours = !setting_.maps_pages;
+  for_each_region([&](Region& region) {
+    if (PageSupply* pages = region.arena.pages()) may_be_ours |= pages->has_address(address);
+  });
+  if (may_be_ours)
     blocks_.for_each([&](Range* block) {
       if (address - block->start < block->size) found = block;
     });
@@ -237,6 +242,7 @@ void Pool::remove_observer(Observer& observer) {
 void Pool::note_unusual() {
   bool is_off_card = is_shut_ || budget_.ledger.asleep > 0 || budget_.ledger.overflow > 0;
   for_each_region([&](const Region& region) { is_off_card |= !region.is_awake(); });
+  if (is_off_card) has_been_off_card_ = true;
   may_be_off_card_.store(is_off_card, std::memory_order_relaxed);
   is_unusual_ = observers_.any() || guards_ || !setting_.is_device_memory() || has_regions_ || is_off_card;
   usual_sizes_.store(is_unusual_ ? 0 : kLargestRequest, std::memory_order_relaxed);

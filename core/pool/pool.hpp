@@ -121,6 +121,7 @@ class Pool {
   void require_awake(Address inside);
   // False only if all of the pool's blocks are on the card. Needs no lock.
   bool may_be_off_card() const { return may_be_off_card_.load(std::memory_order_relaxed); }
+  bool has_been_off_card() const { return has_been_off_card_; }
 
   // Fences first, so that `pending` is what is really unfinished.
   Statistics statistics();
@@ -225,7 +226,7 @@ class Pool {
   // It has host memory, observers, guards or regions, or blocks that are not all on the card.
   bool is_unusual_ = false;
   bool has_regions_ = false, is_shut_ = false, has_overflowed_ = false;
-  std::atomic<bool> may_be_off_card_ = false;
+  std::atomic<bool> may_be_off_card_ = false, has_been_off_card_ = false;
   const PoolSetting setting_;
   const size_t guard_;
   const bool has_peers_;

@@ -22,7 +22,7 @@ void Pool::set_shut(bool is_shut) {
 }
 
 void Pool::await_opening(Lock& lock) {
-  while (is_shut_) Unlocked(lock), setting_.rouse();
+  while (is_shut_) (Unlocked(lock), setting_.rouse());
 }
 
 void Pool::require_awake(const Region& region) const {

@@ -127,6 +127,7 @@ void Process::replace(Pool& dead) {
     for (Block block : dead.blocks_of(static_cast<Owner>(owner))) dead_blocks_.insert(block.start);
   has_dead_blocks_ = true;
   auto* fresh = new Pool(setting);
+  if (regions::any()) fresh->expect_regions();
   for (Observer* observer : observers_) dead.remove_observer(*observer), fresh->add_observer(*observer);
   auto swap = [&](std::atomic<Pool*>& entry) { entry == &dead ? void(entry = fresh) : void(); };
   std::ranges::for_each(pools_, swap);
@@ -206,7 +207,7 @@ PointerInfo Process::locate(Address address) {
   // The driver takes overflow for pinned memory, and a page that sleeps for the host's own.
   if (info.kind != Kind::device)
     for_each_device_pool([&](Pool& pool) {
-      if (auto block = pool.may_be_off_card() ? pool.block_at(address, Match::inside) : std::nullopt)
+      if (auto block = pool.has_been_off_card() ? pool.block_at(address, Match::inside) : std::nullopt)
         info = {Kind::device, pool.setting().device, address, block->start};
     });
   return info;

@@ -41,6 +41,10 @@ class Aliases {
   // Wherever an alias has any of these runs of pages, which are in order.
   std::vector<Pages::Image> images_of(std::span<const Span> runs) const;
   void reopen();
+  bool has_address(Address address) const {
+    auto next = by_address_.upper_bound(address);
+    return next != by_address_.begin() && address < std::prev(next)->second->addresses.end();
+  }
   // Where the byte at this address of a stitched block lies at home.
   Address home_of(Address address) const;
 

@@ -22,6 +22,7 @@ class PageSupply final : public Supply {
   void tidy(Epoch finished, Epoch now, bool graphs_hold_memory) override;
   void open_to(int device) override;
   std::vector<PageRef> pages_under(Address start, size_t size, PageListener listener) override;
+  bool has_address(Address address) const { return pages_.is_home(address) || aliases_.has_address(address); }
 
   // Pages that leave the card, and come back at the same addresses: vacating.cpp. Lists of them are in order.
 

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "driver/driver.hpp"
+#include "process/process.hpp"
 
 namespace vrampool::core {
 
@@ -15,7 +15,7 @@ struct Crossing {
 // None unless both are device memory, of different devices.
 inline std::optional<Crossing> crossing_of(Driver& driver, Address to, Address from) {
   if (driver.device_count() == 1) return std::nullopt;
-  PointerInfo target = driver.locate(to), source = driver.locate(from);
+  PointerInfo target = process.locate(to), source = process.locate(from);
   if (target.kind != Kind::device || source.kind != Kind::device || target.device == source.device)
     return std::nullopt;
   return Crossing{
@@ -23,8 +23,12 @@ inline std::optional<Crossing> crossing_of(Driver& driver, Address to, Address f
       driver.can_reach(target.device, source.device) && driver.can_reach(source.device, target.device)};
 }
 
-// Needs a DeviceScope.
-inline void copy_anywhere(Driver& driver, Address to, Address from, size_t size, Stream stream) {
+inline void copy_anywhere(int device, Address to, Address from, size_t size, Stream stream) {
+  Work work;
+  process.sleeper.require_awake(to);
+  process.sleeper.require_awake(from);
+  Driver& driver = process.driver();
+  DeviceScope scope(driver, device);
   std::optional<Crossing> crossing = crossing_of(driver, to, from);
   if (!crossing) return driver.copy(to, from, size, stream);
   try {

@@ -9,6 +9,7 @@ from vrampool._debug.recording import record
 from vrampool._persistent.variables import Persistent, clear_persistent, persistent
 from vrampool._pool.buffer import Buffer
 from vrampool._pool.pools import Pool, device_memory, free_unused, pool, stats
+from vrampool._pool.sleep import region, sleep, wake
 from vrampool._pool.stats import Stats
 from vrampool._transfer.copy import copy
 from vrampool._transfer.host_memory import advise, device_view, prefetch
@@ -37,7 +38,10 @@ __all__ = [
     "prefetch",
     "record",
     "record_stream",
+    "region",
+    "sleep",
     "stats",
+    "wake",
 ]
 
 __version__: str

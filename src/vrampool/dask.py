@@ -15,7 +15,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-__all__ = ["Plugin", "free_unused", "stats"]
+__all__ = ["Plugin", "free_unused", "sleep", "stats", "wake"]
 
 
 class Plugin(WorkerPlugin):  # type: ignore[misc]
@@ -44,6 +44,16 @@ def stats(client: Client) -> dict[str, vrampool.Stats]:
 def free_unused(client: Client) -> dict[str, vrampool.Stats]:
     """Calls `vrampool.free_unused()` on every worker, and returns as `stats` does."""
     return _on_every_worker(client, "free_unused")
+
+
+def sleep(client: Client) -> dict[str, vrampool.Stats]:
+    """Calls `vrampool.sleep()` on every worker, and returns as `stats` does."""
+    return _on_every_worker(client, "sleep")
+
+
+def wake(client: Client) -> dict[str, vrampool.Stats]:
+    """Calls `vrampool.wake()` on every worker, and returns as `stats` does."""
+    return _on_every_worker(client, "wake")
 
 
 def _on_every_worker(client: Client, function: str) -> dict[str, vrampool.Stats]:

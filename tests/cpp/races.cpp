@@ -37,6 +37,7 @@ void require(bool condition, const char* otherwise) {
 void check_and_free(const Marked& block, StreamRef freeing) {
   DeviceScope scope(device(), 0);
   for (size_t offset : {size_t{0}, block.size / 2, block.size - 1}) {
+    Work work;
     uint8_t seen = 0;
     device().copy(reinterpret_cast<Address>(&seen), block.start + offset, 1, block.stream);
     require(seen == block.value, "a block's bytes changed");
@@ -51,7 +52,7 @@ void allocate_and_swap(std::mt19937& random, Stream stream) {
   auto size = static_cast<size_t>(std::exp2(std::uniform_real_distribution<>(0, 24)(random)));
   Marked block{pool.allocate({size, ref, 0}), size, static_cast<uint8_t>(random()), stream};
   for (size_t offset : {size_t{0}, size / 2, size - 1})
-    device().fill(block.start + offset, 1, block.value, stream);
+    (Work(), device().fill(block.start + offset, 1, block.value, stream));
 
   std::unique_lock lock(mailbox_mutex);
   if (mailbox.size() < kMostWaiting) return mailbox.push_back(block);
@@ -60,8 +61,19 @@ void allocate_and_swap(std::mt19937& random, Stream stream) {
   check_and_free(block, ref);
 }
 
+std::atomic<int> sleeps = 0;
+
+void sleep_if_it_can() try {
+  device().finish_all();
+  process.sleeper.sleep({.timeout = Seconds(0.2)});
+  ++sleeps;
+} catch (const Error& error) {
+  require(std::string_view(error.what()).starts_with("can't sleep"), error.what());
+}
+
 void meddle(std::mt19937& random, Stream stream) {
   Pool& pool = process.pool(random() % 2 ? Kind::device : Kind::pinned, 0);
+  if (random() % 100 == 0) return sleep_if_it_can();
   switch (random() % 5) {
     case 0:
       return pool.trim(static_cast<Pool::Trim>(random() % 3));
@@ -84,8 +96,9 @@ int main() {
   setenv("VRAMPOOL_SIMULATED_MEMORY", "2GiB", 1);
   process.use_simulated_device();
   // Room for the most that can be live, with a page to spare at each block's ends.
-  for (Kind kind : {Kind::device, Kind::pinned})
-    process.pool(kind, 0).set_limit((kMostWaiting + kThreads) * 24 * kMiB);
+  constexpr size_t kRoom = (kMostWaiting + kThreads) * 24 * kMiB;
+  process.pool(Kind::device, 0).set_limit(kRoom);
+  process.pool(Kind::pinned, 0).set_limit(3 * kRoom);  // and for backups
 
   std::vector<std::jthread> threads;
   for (int seed = 0; seed < kThreads; ++seed)
@@ -96,6 +109,8 @@ int main() {
     });
   threads.clear();
 
+  sleep_if_it_can();
+  require(sleeps > 0, "it never slept");
   for (const Marked& block : mailbox) check_and_free(block, kOwnStream);
   process.for_each_pool([](Pool& pool) { pool.trim(Pool::Trim::all); });
   SimulatedDriver::Report report = device().report();

@@ -45,7 +45,9 @@ def test_a_binary_is_pooled_and_the_table_shows_what_was_outside(run, unchanged)
     result = run(unchanged, 64)
     assert result.returncode == 0, result.stderr
     assert re.search(ROW, result.stderr), result.stderr
-    assert re.search(r"Peak outside.*pinned +0 B +0 B +unchanged 1.00 MiB", result.stderr, re.S), result.stderr
+    assert re.search(r"Peak outside.*pinned +0 B +0 B +unchanged 1.00 MiB", result.stderr, re.S), (
+        result.stderr
+    )
 
 
 def test_a_binary_is_limited_and_keeps_its_exit_status(run, unchanged):

@@ -9,7 +9,7 @@ from support.building import TESTS, output_of
 
 CORE = TESTS.parent / "core"
 COMPILER = os.environ.get("CXX", "c++")
-POOL_FOLDERS = ["base", "driver", "driver/simulated", "space", "order", "supply", "observe", "pool"]
+POOL_FOLDERS = ["base", "driver", "driver/simulated", "space", "order", "supply", "observe", "pool", "sleep"]
 SOURCES = [
     TESTS / "cpp/model/main.cpp",
     *(source for folder in POOL_FOLDERS for source in (CORE / folder).glob("*.cpp")),
@@ -67,6 +67,8 @@ SAFETY_CHECKS = {
         "without bound",
     ),
     "no page twice in a block": ("aliases.cpp", "one.end() > next.start", "one.end() == next.size", "twice"),
+    "a sleep waits for work": ("moves.cpp", "!move.pool->await_work(*move.region, deadline)", "false", ""),
+    "a wake restores the bytes": ("moves.cpp", "if (batch.backup)\n", "if (false)\n", "bytes changed"),
     "aliases forget a page that goes": ("page_supply.cpp", "aliases_.forget(pages);", "", "books differ"),
 }
 
@@ -107,6 +109,20 @@ def test_any_call_may_fail_once_or_for_good(objects, tmp_path, fault):
     assert set(sights) == EVERY_PAGE
 
 
+def test_sleep_spill_and_overflow_lose_no_byte_whichever_call_fails(objects, tmp_path):
+    model = linked(objects, tmp_path)
+    assert set(output_of(model, "sleep", 10).splitlines()[1:]) == {
+        "a block came back",
+        "a block was freed off the card",
+        "a block woke as zeros",
+        "a sleep met work",
+        "a wake had no room",
+        "the pool overflowed",
+    }
+    verdict = output_of(model, "sleep_with_faults", 2).splitlines()[0]
+    assert int(verdict.removeprefix("passed, with ").split()[0]) > 100
+
+
 @pytest.mark.parametrize("check", SAFETY_CHECKS)
 def test_the_model_notices_a_missing_check(objects, tmp_path, check):
     name, original, stand_in, complaint = SAFETY_CHECKS[check]
@@ -114,7 +130,7 @@ def test_the_model_notices_a_missing_check(objects, tmp_path, check):
     assert text.count(original) == 1
     (tmp_path / name).write_text(text.replace(original, stand_in))
     model = linked(objects | {name: compiled(tmp_path / name, tmp_path)}, tmp_path)
-    case = "endless" if complaint == "without bound" else "sound"
+    case = "endless" if complaint == "without bound" else "sleep" if name == "moves.cpp" else "sound"
     result = subprocess.run([model, case, str(10 * SEEDS)], capture_output=True, text=True, timeout=200)
     assert result.returncode == 1
     assert complaint in result.stdout

@@ -23,17 +23,22 @@ _statuses = statuses.decided
 _lock = threading.RLock()
 
 
-def install(*libraries: str, limit: Size | None = None, everything: bool = False) -> dict[str, Status]:
+def install(
+    *libraries: str, limit: Size | None = None, everything: bool = False, overflow: Size | None = None
+) -> dict[str, Status]:
     """Puts these libraries on the pool, or with none named, every supported one.
 
     A named library is imported now, and raises if it can't be pooled. `limit` caps each device's pool.
-    With `everything`, plain cudaMalloc memory comes from the pool too.
+    With `everything`, plain cudaMalloc memory comes from the pool too. `overflow` is host memory that each
+    device's pool may grow into when it is full.
     Returns the status of every library asked for so far.
     """
     for library in libraries:
         to_choice(library, "library", tuple(LIBRARIES))
     if limit is not None:
         to_bytes(limit, 0, "a limit")
+    if overflow is not None:
+        _core.check_overflow(to_bytes(overflow, 0, "an overflow"))
     _core.check_environment()
 
     # Whatever can be told beforehand comes before the first change, and the cheap looks before any import.
@@ -48,7 +53,9 @@ def install(*libraries: str, limit: Size | None = None, everything: bool = False
     for library in libraries:
         _require_working(library, _objection(library))
     if limit is not None:
-        limits.limit_devices(limit if isinstance(limit, str) else str(to_bytes(limit)))
+        limits.limit_devices(_as_text(limit))
+    if overflow is not None:
+        _core.overflow_devices(_as_text(overflow))
     if everything:
         _statuses["driver"] = Status(*driver.pool_everything())
     for library in libraries:
@@ -58,6 +65,11 @@ def install(*libraries: str, limit: Size | None = None, everything: bool = False
     if limits.is_any_set():
         statuses.warn_of_all_left_out()
     return {library: statuses.current(library) for library in list(_statuses)}
+
+
+def _as_text(size: Size) -> str:
+    """A percentage means another size on each device."""
+    return size if isinstance(size, str) else str(to_bytes(size))
 
 
 def _require_working(library: str, status: Status | None) -> None:

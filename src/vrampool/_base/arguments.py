@@ -1,8 +1,10 @@
 """Checks on what users pass: sizes, counts, kinds and devices."""
 
+import math
+import numbers
 import operator
 import reprlib
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 from vrampool import _core
 from vrampool._base.errors import BadType, BadValue
@@ -10,6 +12,7 @@ from vrampool._base.errors import BadType, BadValue
 Size = SupportsIndex | str
 
 _LARGEST = 2**63 - 1
+_CENTURY = 3e9  # seconds
 
 
 class _ShortRepr(reprlib.Repr):
@@ -44,6 +47,15 @@ def to_bytes(size: object, whole: int | None = None, what: str = "a size") -> in
     if isinstance(size, str):
         return _core.parse_size(size.encode("ascii", "replace").decode(), whole)
     return to_count(size, what, "an integer, or text such as '1.5GiB'")
+
+
+def to_seconds(value: object, what: str, *, may_be_endless: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise BadType(f"{what} must be a number of seconds, not {describe(value)}")
+    seconds: Any = value
+    if not (0 <= seconds < math.inf or (may_be_endless and seconds == math.inf)):
+        raise BadValue(f"{what} must be finite and not negative, not {describe(value)}")
+    return float(min(seconds, _CENTURY))
 
 
 def to_choice(value: object, what: str, choices: tuple[str, ...]) -> str:

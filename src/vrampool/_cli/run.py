@@ -3,7 +3,6 @@
 import errno
 import os
 import signal
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -34,6 +33,10 @@ def run(
     everything: Annotated[
         bool, typer.Option("--everything", help="Pool plain cudaMalloc memory in Python processes too.")
     ] = False,
+    overflow: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Host memory that each device pool may grow into when it is full."),
+    ] = None,
     record: Annotated[
         Path | None,
         typer.Option(
@@ -53,10 +56,11 @@ def run(
         command = resolve(program)
     except vrampool.Error as error:
         fail(str(error))
-    _check_settings(limit)
+    _check_settings(limit, overflow)
     _check_outputs(program, record, lines, report)
-    if limit is not None:
-        os.environ["VRAMPOOL_LIMIT"] = limit  # the core reads it, so it reaches children without Python too
+    # The core reads these, so they reach children without Python too.
+    sizes = {"VRAMPOOL_LIMIT": limit, "VRAMPOOL_OVERFLOW": overflow}
+    os.environ.update({name: size for name, size in sizes.items() if size is not None})
     try:
         file, usage_file = tempfile.mkstemp(prefix="vrampool-run-")
     except OSError as error:
@@ -113,7 +117,7 @@ def _check_outputs(program: list[str], record: Path | None, lines: bool, report:
             fail(f"{option}: can't write {path}: it must be a writable file, in a folder that exists")
 
 
-def _check_settings(limit: str | None) -> None:
+def _check_settings(limit: str | None, overflow: str | None) -> None:
     """Refuses now what the program would trip over only at its first allocation."""
     try:
         _core.check_environment()
@@ -124,3 +128,8 @@ def _check_settings(limit: str | None) -> None:
             to_bytes(limit, 0)
         except vrampool.Error as error:
             fail(f"--limit: {error}")
+    if overflow is not None:
+        try:
+            _core.check_overflow(to_bytes(overflow, 0))
+        except vrampool.Error as error:
+            fail(f"--overflow: {error}")

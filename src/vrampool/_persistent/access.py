@@ -1,6 +1,7 @@
 """One `with` block of a persistent variable: opening it, ordering its streams, and closing it."""
 
 from threading import get_ident
+from time import monotonic
 from typing import Any
 
 from vrampool import _core
@@ -56,6 +57,7 @@ class Access(Turn):
         if library is None:
             array = value.open_on_host(self._reads, self._writes)
         else:
+            variable._last_use = monotonic()
             array = value.array_for(library)
             self._current, self._kept = library.current_stream(value.device)
             if variable._open:

@@ -2,6 +2,9 @@
 
 import contextlib
 import importlib
+import time
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -32,12 +35,16 @@ class Mirrored:
         self.uploads = self.downloads = 0
         self.order = _core.AccessOrder(device)
         self.device = device
-        block = Buffer(_core.pool(_core.Kind.device, device), layout.nbytes, home_stream(device), _OWNER)
+        self._pool = _core.pool(_core.Kind.device, device)
+        block = Buffer(self._pool, layout.nbytes, home_stream(device), _OWNER)
         _core.Mark(device, home_stream(device)).wait_on_host()  # in a shortage, the pool makes that one wait
         self._layout = Layout.packed(block.ptr, shape, dtype)
         self._on_device = DeviceArray(block, self._layout, device)
         self._lasting_users: set[int | None] = set()  # any other handle may come to mean another stream
         self._arrays: dict[Library, Any] = {}
+        # Every array that is handed out keeps this one alive.
+        self._lent: Callable[[], DeviceArray | None] = lambda: None
+        self._is_spilled = self._is_spilling = False
         self._on_host: numpy.typing.NDArray[Any] | None = None
         self.is_unrecorded = False  # work may be queued that `order` does not know of
 
@@ -59,8 +66,45 @@ class Mirrored:
 
     def array_for(self, library: Library) -> Any:
         if (array := self._arrays.get(library)) is None:
-            array = self._arrays[library] = library.wrap(self._on_device)
+            array = self._arrays[library] = library.wrap(self._array_to_lend())
         return library.alias(array)
+
+    def _array_to_lend(self) -> DeviceArray:
+        if self._is_spilling:
+            raise Error("a finaliser or a signal handler can't open a variable while it is leaving the card")
+        if self._is_spilled:
+            _core.unspill(self._pool, self._layout.ptr)
+            self._is_spilled = False
+        array = self._lent() or DeviceArray(self._on_device, self._layout, self.device)
+        self._lent = weakref.ref(array)
+        return array
+
+    def spill(self, deadline: float) -> bool:
+        """Leaves the card until the next `array_for`, unless anything may still use it. True if it has."""
+        if self.order.may_be_in_a_graph or not _core.spill(self._pool, self._layout.ptr, only_ask=True):
+            return False
+        try:
+            self._is_spilling = True
+            self._arrays.clear()
+            if self._lent() or not self._save(deadline):
+                return False
+            self._is_spilled, self._device_is_current = True, False
+            return _core.spill(self._pool, self._layout.ptr, only_ask=False) > 0
+        finally:
+            self._is_spilling = False
+
+    def _save(self, deadline: float) -> bool:
+        if self.is_unrecorded:
+            self._record_late()
+        while not self.order.has_finished():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.001)
+        try:
+            self.open_on_host(reads=True, writes=False)
+        except MemoryError:
+            return False
+        return True
 
     def open_on_device(
         self, reads: bool, writes: bool, stream: int | None, follower: int | None = None

@@ -39,6 +39,7 @@ class Variable:
         self._may_replace_initialiser = False
         self._value: Mirrored | None = None
         self._home = device  # the value's, also when no device was named
+        self._last_use = 0.0
         self._forget_threads()
 
     def _forget_threads(self) -> None:

@@ -7,10 +7,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from vrampool import _core
 from vrampool._arrays.libraries import library_named, loaded
 from vrampool._base.arguments import describe, to_device
 from vrampool._base.errors import BadType
 from vrampool._persistent.access import Access
+from vrampool._persistent.spill import spill_one
 from vrampool._persistent.turns import Variable
 
 
@@ -64,6 +66,7 @@ def _forget_other_threads() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)
+_core.add_provider(_core.Cost.idle_variable, lambda device: spill_one(list(_variables.values()), device))
 
 
 def persistent(name: str, initialiser: Callable[[], Any], device: int | None = None) -> Persistent:

@@ -1,13 +1,10 @@
 """The pools, one per kind and device."""
 
 import gc
-import math
-import numbers
 from typing import Any
 
 from vrampool import _core
-from vrampool._base.arguments import Size, describe, to_bytes, to_device, to_kind
-from vrampool._base.errors import BadType, BadValue
+from vrampool._base.arguments import Size, to_bytes, to_device, to_kind, to_seconds
 from vrampool._base.tables import Row, as_html, as_text
 from vrampool._pool import limits
 from vrampool._pool.buffer import Buffer
@@ -42,7 +39,7 @@ class Pool:
 
     @property
     def limit(self) -> int | None:
-        """The cap on `reserved`. Set it to a size, a percentage or None."""
+        """The cap on `reserved`, overflow apart. Set it to a size, a percentage or None."""
         return self._native.limit()
 
     @limit.setter
@@ -52,6 +49,15 @@ class Pool:
             limits.announce()
 
     @property
+    def overflow(self) -> int | None:
+        """Host memory to grow into when the card or the limit is full. Set it to a size or None."""
+        return self._native.overflow() or None
+
+    @overflow.setter
+    def overflow(self, size: Size | None) -> None:
+        self._native.set_overflow(0 if size is None else to_bytes(size, self._native.capacity, "an overflow"))
+
+    @property
     def release_after(self) -> float | None:
         """Seconds with no allocation and no free, after which unused memory goes back. None is never."""
         return self._idle_release.seconds
@@ -59,10 +65,7 @@ class Pool:
     @release_after.setter
     def release_after(self, seconds: float | None) -> None:
         if seconds is not None:
-            if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
-                raise BadType(f"release_after must be a number of seconds or None, not {describe(seconds)}")
-            if not 0 <= seconds < math.inf:
-                raise BadValue(f"release_after must be finite and not negative, not {describe(seconds)}")
+            to_seconds(seconds, "release_after")
         self._idle_release.set(seconds)
 
     def allocate(self, nbytes: Size, stream: Any = None) -> Buffer:
@@ -75,8 +78,8 @@ class Pool:
 
     def stats(self) -> Stats:
         fields = self._native.statistics()
-        outside = count_outside(self._native.kind, self._native.device)
-        fields.update(by_library=FrozenBytes(fields["by_library"]), outside=FrozenBytes(outside))
+        fields["outside"] = count_outside(self._native.kind, self._native.device)
+        fields.update({name: FrozenBytes(fields[name]) for name in ("by_library", "by_region", "outside")})
         return Stats(**fields)
 
     def reset_peaks(self) -> None:

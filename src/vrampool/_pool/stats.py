@@ -1,8 +1,8 @@
 """What a pool holds at one moment."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NoReturn
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 from vrampool import _core
 from vrampool._base.tables import Row, as_html, as_text, largest_first
@@ -44,15 +44,25 @@ class Stats:
     by_library: dict[str, int]
     outside: dict[str, int]
     driver_calls: int
+    by_region: dict[str, int] = field(default_factory=FrozenBytes)
+    asleep: int = 0
+    overflow: int = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(by_region=FrozenBytes(), asleep=0, overflow=0)  # which an earlier version's lack
+        vars(self).update(state)
 
     def _rows(self) -> list[Row]:
         size = _core.format_size
         return [
             Row("reserved", size(self.reserved), f"peak {size(self.peak_reserved)}"),
+            *[Row("overflow", size(self.overflow), "in host memory", is_part=True)] * bool(self.overflow),
             Row("in use", size(self.in_use), f"peak {size(self.peak_in_use)}"),
             *(Row(name, size(nbytes), is_part=True) for name, nbytes in largest_first(self.by_library)),
             Row("unused", size(self.unused)),
             Row("pending", size(self.pending), is_part=True),
+            *[Row("asleep", size(self.asleep), "off the card")] * bool(self.asleep),
+            *(Row(name, size(nbytes), "in this region") for name, nbytes in largest_first(self.by_region)),
             *(Row(name, size(nbytes), "outside the pool") for name, nbytes in largest_first(self.outside)),
             Row("driver calls", f"{self.driver_calls:,}"),
         ]

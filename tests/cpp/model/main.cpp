@@ -1,6 +1,6 @@
 // Runs random programs on every kind of memory: `model CASE SEEDS`. The case "sound" has no faults, and
 // "endless" has a stream that never finishes. Each other one repeats a short program, with its Nth call
-// failing for every N, once and for good.
+// failing for every N, once and for good. "sleep" does both, with regions, sleep, spill and overflow.
 #include <cstdio>
 #include <cstdlib>
 #include <ctime>
@@ -8,6 +8,7 @@
 
 #include "endless.hpp"
 #include "program.hpp"
+#include "sleeping.hpp"
 
 [[gnu::noinline]] void* operator new(size_t size) {
   model::Fault::before_host_allocation();
@@ -80,6 +81,31 @@ uint64_t fail_each_call(Variant variant, unsigned seed, Fault::Source source) {
     }
 }
 
+// True if the fault struck.
+bool run_with_sleep(unsigned seed, int steps, Fault fault, const std::string& fault_name) {
+  int step = 0;
+  try {
+    SleepingProgram program(seed, fault);
+    for (; step < steps; ++step) program.step();
+    program.finish();
+    return program.met_fault();
+  } catch (const std::exception& error) {
+    std::printf("seed %u, %s, step %d: %s\n", seed, fault_name.c_str(), step, error.what());
+    std::exit(1);
+  }
+}
+
+uint64_t fail_each_call_with_sleep(unsigned seed) {
+  constexpr int kSteps = 25;
+  for (uint64_t call = 0;; ++call)
+    for (auto source : {Fault::Source::driver_error, Fault::Source::driver_shortage})
+      for (bool for_good : {false, true}) {
+        std::string name =
+            "call " + std::to_string(call) + (for_good ? " failing for good" : " failing once");
+        if (!run_with_sleep(seed, kSteps, {source, call, for_good}, name)) return call;
+      }
+}
+
 }  // namespace
 }  // namespace model
 
@@ -87,21 +113,25 @@ int main(int count, char** arguments) {
   using namespace model;
   const std::map<std::string, Fault::Source> cases = {{"sound", Fault::Source::none},
                                                       {"endless", Fault::Source::none},
+                                                      {"sleep", Fault::Source::none},
+                                                      {"sleep_with_faults", Fault::Source::none},
                                                       {"driver_error", Fault::Source::driver_error},
                                                       {"driver_shortage", Fault::Source::driver_shortage},
                                                       {"host_shortage", Fault::Source::host_shortage}};
   require(count == 3, "usage: model CASE SEEDS");
   Fault::Source source = cases.at(arguments[1]);
   uint64_t failed_calls = 0;
-  for (unsigned seed = 0; seed < std::stoul(arguments[2]); ++seed)
+  std::string name = arguments[1];
+  for (unsigned seed = 0; seed < std::stoul(arguments[2]); ++seed) {
+    if (name == "sleep") run_with_sleep(seed, kLongSteps / 5, {}, "no fault");
+    if (name == "sleep_with_faults") failed_calls += fail_each_call_with_sleep(seed);
     for (Variant variant : kVariants) {
-      if (arguments[1] == std::string("endless"))
-        run_beside_endless_stream(variant, seed);
-      else if (source == Fault::Source::none)
-        run(variant, seed, kLongSteps, {}, "no fault");
-      else
-        failed_calls += fail_each_call(variant, seed, source);
+      if (name == "endless") run_beside_endless_stream(variant, seed);
+      if (name == "sound") run(variant, seed, kLongSteps, {}, "no fault");
+      if (source != Fault::Source::none) failed_calls += fail_each_call(variant, seed, source);
     }
+  }
   std::printf("passed, with %lu calls failed in turn\n", failed_calls);
-  for (const std::string& sight : NamedPages::sights) std::printf("%s\n", sight.c_str());
+  for (const std::string& sight : name.starts_with("sleep") ? SleepingProgram::sights : NamedPages::sights)
+    std::printf("%s\n", sight.c_str());
 }

@@ -66,7 +66,8 @@ void earlier_block_goes_to_the_driver() {
   CHECK(outside() == 64 * kMiB && stats().in_use == 8 * kMiB);
   SUCCEEDS(cuMemFree(early));
   CHECK(outside() == 0 && stats().in_use == 8 * kMiB);
-  CHECK(cuMemGetAddressRange(nullptr, nullptr, early) != CUDA_SUCCESS);
+  CUdeviceptr base = 0;
+  CHECK(cuMemGetAddressRange(&base, nullptr, early) != CUDA_SUCCESS);
   SUCCEEDS(cuMemFree(late));
 }
 
@@ -280,6 +281,72 @@ void threads_share_the_pool() {
   CHECK(stats().in_use + outside() == 0);
 }
 
+void work_wakes_a_sleeper_and_queries_do_not() {
+  start();
+  Kernel kernel;
+  CUstream stream = new_stream();
+  CUdeviceptr block = ordered_block(24 * kMiB, stream), last = block + 24 * kMiB - 4;
+  CUdeviceptr dropped = ordered_block(8 * kMiB, stream);
+  kernel.write(last, 5, stream, kAWhile);
+  SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
+  CHECK(stats().reserved == 0 && stats().asleep == 32 * kMiB);
+
+  unsigned type = 0;
+  CUdeviceptr for_kernels = 0, base = 0;
+  size_t size = 0, free = 0;
+  SUCCEEDS(cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, last));
+  SUCCEEDS(cuPointerGetAttribute(&for_kernels, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, last));
+  SUCCEEDS(cuMemGetAddressRange(&base, &size, last));
+  CHECK(type == CU_MEMORYTYPE_DEVICE && for_kernels == last && base == block && size == 24 * kMiB);
+  SUCCEEDS(cuMemGetInfo(&free, &size));
+  SUCCEEDS(cuMemFreeAsync(dropped, stream));
+  SUCCEEDS(cuStreamSynchronize(stream));
+  CHECK(stats().reserved == 0 && stats().asleep == 24 * kMiB);
+
+  CHECK(word_at(last, stream) == 5 && stats().asleep == 0);
+  SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
+  kernel.write(block, 6, stream);
+  CHECK(stats().asleep == 0 && word_at(block, stream) == 6 && word_at(last, stream) == 5);
+
+  SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
+  SUCCEEDS(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  kernel.write(block, 7, stream);
+  CHECK(vrampool_sleep(nullptr, nullptr, 0) != VRAMPOOL_SUCCESS);
+  CUgraph graph = nullptr;
+  CUgraphExec replay = nullptr;
+  SUCCEEDS(cuStreamEndCapture(stream, &graph));
+  SUCCEEDS(cuGraphInstantiate(&replay, graph, 0));
+  SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
+  SUCCEEDS(cuGraphLaunch(replay, stream));
+  CHECK(word_at(block, stream) == 7);
+}
+
+void threads_work_while_another_sleeps() {
+  start();
+  Kernel kernel;
+  std::atomic<int> sleeps = 0;
+  std::vector<std::thread> threads;
+  for (uint32_t thread = 0; thread < 8; ++thread)
+    threads.emplace_back([&, thread] {
+      enter_primary();
+      CUstream stream = new_stream();
+      CUdeviceptr kept = ordered_block(5 * kMiB, stream);
+      kernel.write(kept, thread, stream);
+      for (uint32_t round = 0; sleeps < 10; ++round) {
+        size_t size = (round % 5 + 1) * (round % 2 ? kMiB : 512);
+        CUdeviceptr block = round % 3 ? ordered_block(size, stream) : plain_block(size);
+        kernel.write(block + size - 4, thread << 16 | round, stream);
+        CHECK(word_at(block + size - 4, stream) == (thread << 16 | round) && word_at(kept, stream) == thread);
+        SUCCEEDS(round % 3 ? cuMemFreeAsync(block, stream) : cuMemFree(block));
+      }
+    });
+  for (; sleeps < 10; ++sleeps) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    SUCCEEDS(vrampool_sleep(nullptr, nullptr, 60));
+  }
+  for (std::thread& thread : threads) thread.join();
+}
+
 }  // namespace
 
 #define CASE(name) {#name, name}
@@ -292,5 +359,6 @@ int main(int count, char** arguments) {
        CASE(graph_has_its_own_allocations), CASE(ordered_blocks_keep_their_order),
        CASE(destroyed_context_returns_its_blocks), CASE(reset_returns_its_blocks),
        CASE(bad_input_gets_the_drivers_codes), CASE(queries_see_one_allocation),
-       CASE(limit_is_the_size_of_the_card), CASE(unused_memory_makes_room), CASE(threads_share_the_pool)});
+       CASE(limit_is_the_size_of_the_card), CASE(unused_memory_makes_room), CASE(threads_share_the_pool),
+       CASE(work_wakes_a_sleeper_and_queries_do_not), CASE(threads_work_while_another_sleeps)});
 }

@@ -58,7 +58,6 @@ def test_an_unchanged_thrust_program_is_pooled_and_limited_and_has_a_row(nvcc, t
 
     result = launch(*VRAMPOOL_RUN, program, 3, 1000, 10**7)
     assert [json.loads(line)["keys"] for line in result.stdout.splitlines()] == [1000, 10**7]
-    assert "Peak outside" in result.stderr, result.stderr
     row = re.search(r"\d+ sorter +device 0 +([\d.]+) MiB +([\d.]+) MiB .*sorter [\d.]+ MiB", result.stderr)
     assert row, result.stderr
     keys_and_scratch = 2 * 4 * 10**7 / 2**20

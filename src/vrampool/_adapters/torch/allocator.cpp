@@ -4,6 +4,7 @@
 
 #include "pinned.hpp"
 #include "private_pools.hpp"
+#include "process_wide.hpp"
 #include "reports/history.hpp"
 #include "reports/shortage.hpp"
 #include "sent_blocks.hpp"
@@ -296,11 +297,17 @@ class PoolAllocator final : public ForwardingAllocator {
     auto handle = static_cast<cudaStream_t>(stream.handle);
     if (books_.has_dead_cache()) [[unlikely]]
       drain_rather_than_grow(size, device);
+    bool is_process_wide = __atomic_load_n(has_regions_, __ATOMIC_RELAXED) && hooks_.is_in_region() &&
+                           process_wide_.include_this_request(size);
     if (routes_.any()) [[unlikely]]
-      if (auto pool = routes_.pool_for(device, handle)) return take_private(size, device, *pool, handle);
+      if (auto pool = routes_.pool_for(device, handle); pool && !is_process_wide)
+        return take_private(size, device, *pool, handle);
     books_.apply_cap(device);
     void* block = nullptr;
-    if (private_pools_.has_lenders() && !(block = hooks_.allocate_at_once(size, device, stream))) [[unlikely]]
+    if (is_process_wide && !(block = hooks_.allocate_for_process(size, device, stream))) [[unlikely]]
+      report_shortage(size, device, handle);
+    if (private_pools_.has_lenders() && !block && !(block = hooks_.allocate_at_once(size, device, stream)))
+        [[unlikely]]
       if (void* borrowed = private_pools_.borrow(size, device, handle)) return borrowed;
     if (!block && !(block = hooks_.allocate(size, device, stream))) [[unlikely]]
       block = take_under_wider_cap(size, device, stream);
@@ -392,6 +399,8 @@ class PoolAllocator final : public ForwardingAllocator {
   }
 
   TorchHooks& hooks_;
+  const bool* const has_regions_ = hooks_.has_regions();
+  ProcessWideBlocks process_wide_;
   TorchRoutes routes_;
   TorchBooks books_;
   PrivatePools private_pools_;

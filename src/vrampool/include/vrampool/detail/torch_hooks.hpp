@@ -41,7 +41,12 @@ class TorchHooks {
   virtual void* allocate_at_once(size_t size, int device, TorchStream stream) = 0;
   // The stream matters only if it is capturing.
   virtual void* allocate_pinned(size_t size, TorchStream stream) = 0;
+  // As allocate(), but in no region.
+  virtual void* allocate_for_process(size_t size, int device, TorchStream stream) = 0;
   virtual const char* shortage() = 0;
+  // Turns true when a region is first entered. Read it atomically.
+  virtual const bool* has_regions() = 0;
+  virtual bool is_in_region() = 0;
   // For a private pool. Like cudaMalloc's memory, a segment belongs to no stream. Null if out of memory.
   virtual void* allocate_segment(size_t size, int device) = 0;
   virtual void free_segment(void* segment, int device) noexcept = 0;

@@ -1,0 +1,60 @@
+// Regions, sleep, spill and overflow.
+#include <cstdio>
+
+#include "bindings.hpp"
+
+namespace vrampool::python {
+namespace {
+
+using Names = std::vector<std::string>;
+
+std::vector<RegionId> known_regions(const Names& names) {
+  std::vector<RegionId> found;
+  std::ranges::transform(names, std::back_inserter(found), regions::known);
+  return found;
+}
+
+// At the main thread's next step in Python, since the caller holds a pool's lock and perhaps not the GIL.
+void warn_soon(const std::string& text) {
+  auto warn = [](void* kept) {
+    std::unique_ptr<std::string> words(static_cast<std::string*>(kept));
+    return PyErr_WarnEx(PyExc_RuntimeWarning, words->c_str(), 1);
+  };
+  auto kept = std::make_unique<std::string>("vrampool: " + text);
+  if (Py_IsInitialized() && Py_AddPendingCall(warn, kept.get()) == 0) return void(kept.release());
+  std::fprintf(stderr, "%s\n", kept->c_str());
+}
+
+}  // namespace
+
+void bind_sleep(nb::module_& module) {
+  process.warner = warn_soon;
+  module.def("region_named", [](const std::string& name) -> int { return process.region_named(name); });
+  module.def("current_region", []() -> int { return regions::of_this_thread(); });
+  module.def("set_region", [](RegionId region) { regions::set_for_this_thread(region); });
+  module.def(
+      "sleep",
+      [](const Names& names, const Names& discarded, double timeout) {
+        process.sleeper.sleep({.regions = known_regions(names),
+                               .discarded = known_regions(discarded),
+                               .timeout = Seconds(timeout),
+                               .heed_signals = heed_signals});
+      },
+      WithoutGil());
+  module.def(
+      "wake",
+      [](const Names& names, double timeout) {
+        process.sleeper.wake(
+            {.regions = known_regions(names), .timeout = Seconds(timeout), .heed_signals = heed_signals});
+      },
+      WithoutGil());
+  module.def(
+      "spill", [](PoolName pool, Address start, bool only_ask) { return pool->spill(start, only_ask); },
+      "pool"_a, "start"_a, "only_ask"_a, WithoutGil());
+  module.def("unspill", [](PoolName pool, Address start) { pool->unspill(start); }, WithoutGil());
+  module.def("check_overflow", Pool::check_overflow);
+  module.def(
+      "overflow_devices", [](const std::string& text) { process.overflow_devices(text); }, WithoutGil());
+}
+
+}  // namespace vrampool::python

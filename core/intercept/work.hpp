@@ -1,0 +1,24 @@
+// Calls that queue GPU work wake a sleeping process first, and keep it awake while they run.
+#pragma once
+
+#include "intercept/hook.hpp"
+
+namespace vrampool::core::watch {
+
+// The result for a call whose process can't wake. Passed on, it would fault.
+[[gnu::cold]] CUresult refuse_work(const std::exception& cause) noexcept;
+
+template <class PassOn>
+CUresult as_work(PassOn pass_on) {
+  try {
+    process.sleeper.begin_work();
+  } catch (const std::exception& error) {
+    return refuse_work(error);
+  }
+  struct End {
+    ~End() { process.sleeper.end_work(); }
+  } end;
+  return pass_on();
+}
+
+}  // namespace vrampool::core::watch

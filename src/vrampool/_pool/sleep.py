@@ -1,0 +1,54 @@
+"""Moving memory off the card and back, with every address kept."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from vrampool import _core
+from vrampool._base.arguments import describe, to_seconds
+from vrampool._base.errors import BadType
+from vrampool._pool.pools import stats
+from vrampool._pool.stats import Stats
+
+
+@contextlib.contextmanager
+def region(name: str) -> Iterator[None]:
+    """Names the device blocks that this thread makes, in any library, so that they can sleep by themselves."""
+    before = _core.current_region()
+    try:
+        _core.set_region(_core.region_named(_to_name(name)))
+        yield
+    finally:
+        _core.set_region(before)
+
+
+def sleep(*regions: str, discard: str | Iterable[str] = (), timeout: float = 30) -> Stats:
+    """Moves these regions into host memory, or with none named, the whole process.
+
+    The regions in `discard` sleep too, and wake as zeros. If running work outlasts `timeout` seconds, this
+    raises, and nothing has moved.
+    """
+    discarded = discard if isinstance(discard, Iterable) and not isinstance(discard, str) else [discard]
+    _core.sleep(
+        list(map(_to_name, regions)),
+        list(map(_to_name, discarded)),
+        to_seconds(timeout, "timeout", may_be_endless=True),
+    )
+    # Not before: emptying a cache waits for the GPU, with no timeout.
+    if not regions:
+        _core.reclaim(_core.Cost.cache)
+    return stats()
+
+
+def wake(*regions: str, timeout: float = 0) -> Stats:
+    """Brings these regions back to the card, or with none named, all that sleeps.
+
+    If there is no room within `timeout` seconds, this raises, and all stays asleep.
+    """
+    _core.wake(list(map(_to_name, regions)), to_seconds(timeout, "timeout", may_be_endless=True))
+    return stats()
+
+
+def _to_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise BadType(f"a region's name must be text, not {describe(name)}")
+    return name.encode(errors="backslashreplace").decode()

@@ -1,0 +1,101 @@
+"""Closed persistent variables leave the card under pressure."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy
+import pytest
+from support import MIB, Stream, simulator
+
+import vrampool
+from vrampool import _core
+
+COUNT = 16 * MIB // 4
+
+
+@pytest.fixture
+def variables(pool):
+    """Three of 16 MiB under a limit of 64, used last in the order 1, 0, 2."""
+    pool.limit = 64 * MIB
+    made = [
+        vrampool.persistent(f"spilling {at}", lambda at=at: numpy.arange(COUNT, dtype="i4") + at)
+        for at in range(3)
+    ]
+    for at in (0, 1, 2, 1, 0, 2):
+        with made[at].on_device(library="numpy") as array:
+            array += 10
+    del array
+    yield made
+    vrampool.clear_persistent()
+
+
+def holds(variable, first):
+    with variable.on_device("r", library="numpy") as array:
+        return (array == numpy.arange(COUNT) + first).all()
+
+
+def downloads(variables):
+    return [variable.downloads for variable in variables]
+
+
+def test_the_least_recently_used_leave_and_no_more_than_it_takes(pool, variables):
+    with pool.allocate(32 * MIB):
+        assert (downloads(variables), vrampool.stats().asleep) == ([0, 1, 0], 16 * MIB)
+    with pool.allocate(40 * MIB):
+        assert downloads(variables) == [1, 1, 0]
+    assert all(holds(variable, 20 + at) for at, variable in enumerate(variables))
+    assert vrampool.stats().asleep == 0
+
+
+def test_they_take_turns_when_only_one_fits(pool, variables):
+    with pool.allocate(48 * MIB):
+        for _ in range(2):
+            assert all(holds(variable, 20 + at) for at, variable in enumerate(variables))
+    assert downloads(variables) == [1, 1, 1], "one whose host side is current was copied again"
+
+
+def test_one_that_is_open_or_held_stays(pool, variables):
+    with variables[1].on_device(library="numpy") as kept:
+        kept = kept[5:]
+    with variables[0].on_device(library="numpy"), ThreadPoolExecutor() as threads:
+        with pytest.raises(vrampool.OutOfMemoryError):
+            threads.submit(pool.allocate, 40 * MIB).result()
+        assert downloads(variables) == [0, 0, 1]
+    assert kept[0] == 26
+
+
+def test_one_that_a_graph_may_know_stays(pool, variables):
+    stream = Stream()
+    with variables[1].on_device():
+        simulator.begin_capture(stream.ptr)
+        _core.notice_capture(stream.ptr)
+        graph = simulator.end_capture(stream.ptr)
+    pool.allocate(48 * MIB).free()
+    assert downloads(variables) == [1, 0, 1]
+    simulator.destroy_graph(graph)
+
+
+def test_one_whose_work_never_finishes_stays(pool, variables, monkeypatch):
+    monkeypatch.setattr("vrampool._persistent.spill._PATIENCE", 0.01)
+    stream = Stream(held=True)
+    with variables[1].on_device(stream=stream) as array:
+        simulator.fill(array.__cuda_array_interface__["data"][0], 4, 0, stream.ptr)
+    del array
+    for at in (0, 2):
+        assert holds(variables[at], 20 + at)
+    with pool.allocate(32 * MIB):
+        assert downloads(variables) == [1, 0, 0]
+
+
+def test_one_that_has_left_can_be_written_cleared_or_slept(pool, variables):
+    pool.allocate(64 * MIB).free()
+    variables[0].clear()
+    with variables[1].on_host() as array:
+        array += 5
+    vrampool.sleep()
+    assert [holds(variables[0], 0), holds(variables[1], 26), holds(variables[2], 22)] == [True] * 3
+
+
+def test_a_return_with_no_room_raises_and_loses_nothing(pool, variables):
+    with pool.allocate(64 * MIB), pytest.raises(vrampool.OutOfMemoryError, match="can't come back"):
+        holds(variables[0], 20)
+    assert holds(variables[0], 20)
