@@ -49,7 +49,8 @@ class Gate {
     return now.tv_sec * 1'000'000'000 + now.tv_nsec;
   }
 
-  static inline constinit thread_local int depth_ = 0;
+  // Not inline, or the extension module would have a second one.
+  static constinit thread_local int depth_;
   std::atomic<uint32_t> state_ = 0;  // how many threads are inside
   std::atomic<int64_t> last_work_ = coarse_now();
 };

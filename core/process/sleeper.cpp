@@ -34,6 +34,8 @@ bool has(const std::vector<RegionId>& regions, const Move& move) {
 
 }  // namespace
 
+constinit thread_local int Gate::depth_ = 0;
+
 std::vector<Move> Sleeper::all_regions() const {
   std::vector<Move> moves;
   process_.for_each_device_pool([&](Pool& pool) {

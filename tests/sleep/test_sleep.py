@@ -188,7 +188,7 @@ def test_bad_input_is_refused_and_nothing_moves(pool, call, message):
         assert (vrampool.stats(), pool.limit, pool.overflow) == before
 
 
-@pytest.mark.new_process(VRAMPOOL_VMM="0")
+@pytest.mark.new_process(VRAMPOOL_MAPPING="slabs")
 def test_slabs_say_that_they_cannot_keep_addresses():
     pool = vrampool.pool()
     with pool.allocate(MIB):

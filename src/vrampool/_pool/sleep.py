@@ -12,7 +12,7 @@ from vrampool._pool.stats import Stats
 
 @contextlib.contextmanager
 def region(name: str) -> Iterator[None]:
-    """Names the device blocks that this thread makes, in any library, so that they can sleep by themselves."""
+    """Names the device blocks that this thread makes, in any library, so that they can sleep alone."""
     before = _core.current_region()
     try:
         _core.set_region(_core.region_named(_to_name(name)))
