@@ -74,6 +74,7 @@ void bind_cupy_hook(nb::module_& module);
 void bind_pressure(nb::module_& module);
 void bind_sleep(nb::module_& module);
 void bind_watch(nb::module_& module);
+void bind_neighbours(nb::module_& module);
 void bind_simulator(nb::module_& module);
 
 }  // namespace vrampool::python

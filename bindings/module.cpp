@@ -43,6 +43,7 @@ void bind_process(nb::module_& module) {
     environment::device_limit(0);
     environment::pinned_limit(0);
     Pool::check_overflow(environment::overflow(0));
+    environment::neighbours_folder();
   });
   module.def("use_simulated_device", [] { process.use_simulated_device(); });
   module.def("check_cuda_driver", check_cuda_driver);
@@ -123,5 +124,6 @@ NB_MODULE(_core, module) {
   bind_pressure(module);
   bind_sleep(module);
   bind_watch(module);
+  bind_neighbours(module);
   bind_simulator(module);
 }

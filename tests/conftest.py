@@ -1,8 +1,10 @@
 """Tests run on the simulated device, but for those under gpu/, which need a run of their own."""
 
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,10 @@ def pytest_configure(config):
         del os.environ[name]
     os.environ["VRAMPOOL_BACKEND"] = "cuda" if on_gpu else "simulated"
     os.environ["VRAMPOOL_SIMULATED_DEVICES"] = "2"
+    # So that no test talks to the user's own programs, or to those of a test that runs beside it.
+    folder = tempfile.mkdtemp(prefix="vrampool-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["VRAMPOOL_NEIGHBOURS"] = folder
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -31,6 +31,7 @@ endforeach()
 file(GLOB stand_in_sources tests/cpp/stand_in/*.cpp)
 file(STRINGS tests/cpp/watch/cases.txt watch_cases)
 add_library(stand_in SHARED ${stand_in_sources} core/base/environment.cpp core/base/sizes.cpp
+            core/driver/simulated/simulated_card.cpp
             core/driver/simulated/simulated_memory.cpp core/driver/simulated/simulated_streams.cpp)
 set_up_core(stand_in)
 set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1 UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0

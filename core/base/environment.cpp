@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cstdlib>
 #include <fstream>
+#include <sstream>
 
 #include "base/error.hpp"
 #include "base/sizes.hpp"
@@ -63,14 +64,34 @@ size_t pinned_limit(size_t host_memory) {
 
 size_t overflow(size_t device_memory) { return size_variable("VRAMPOOL_OVERFLOW", 0, device_memory); }
 
+// Not under TMPDIR or XDG_RUNTIME_DIR, which differ between a user's shells, services and jobs.
+std::optional<std::string> neighbours_folder() {
+  std::string value = variable("VRAMPOOL_NEIGHBOURS");
+  if (value == "0") return std::nullopt;
+  if (value.empty() || value == "1") return "/tmp/vrampool-" + std::to_string(geteuid());
+  if (!value.starts_with('/'))
+    refuse("VRAMPOOL_NEIGHBOURS must be 0, 1 or a folder's absolute path, not " + in_quotes(value));
+  return value;
+}
+
+std::vector<std::string> simulated_cards() {
+  std::vector<std::string> files;
+  std::istringstream list(variable("VRAMPOOL_SIMULATED_CARDS"));
+  for (std::string file; std::getline(list, file, ':'); files.push_back(file))
+    if (std::ranges::count(files, file) || files.size() == kMostDevices)
+      refuse("VRAMPOOL_SIMULATED_CARDS must name at most 64 files, and each only once");
+  return files;
+}
+
 int simulated_devices() {
+  int shared = static_cast<int>(simulated_cards().size());
   std::string value = variable("VRAMPOOL_SIMULATED_DEVICES");
-  if (value.empty()) return 1;
+  if (value.empty()) return std::max(1, shared);
   int count = 0;
   const char* end = value.data() + value.size();
   if (std::from_chars(value.data(), end, count).ptr != end || count < 1 || count > kMostDevices)
     refuse("VRAMPOOL_SIMULATED_DEVICES must be a number from 1 to 64, not " + in_quotes(value));
-  return count;
+  return std::max(count, shared);
 }
 
 size_t simulated_memory() {

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
+#include <string>
+#include <vector>
 
 namespace vrampool::core::environment {
 
@@ -11,6 +14,8 @@ constexpr int kMostDevices = 64;
 bool wants_simulated_device();
 int simulated_devices();
 size_t simulated_memory();
+// The files of those that other processes share, from device 0 on.
+std::vector<std::string> simulated_cards();
 bool wants_slabs();
 bool insists_on_pages();
 bool wants_guards();
@@ -18,6 +23,8 @@ bool allows_watch();
 size_t device_limit(size_t device_memory);
 size_t pinned_limit(size_t host_memory);
 size_t overflow(size_t device_memory);
+// Where the processes of this user meet. None if this one is to run alone.
+std::optional<std::string> neighbours_folder();
 
 // The machine's, or the cgroup's if that is less.
 size_t host_memory();

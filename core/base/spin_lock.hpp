@@ -18,12 +18,12 @@ class SpinLock {
         [[unlikely]]
       contend();
   }
+  bool try_lock();
   void unlock() { held_.store(false, std::memory_order_release); }
 
  private:
   static constexpr uint32_t kSeats = 64;
 
-  bool try_lock();
   bool try_to_pass();
   void contend();
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -92,6 +93,8 @@ class Driver {
   virtual int current_device() = 0;
   virtual bool has_context(int device) = 0;
   virtual size_t total_memory(int device) = 0;
+  // The same in every process, as NVML writes it. Each numbers the devices in its own way.
+  virtual std::string uuid(int device) = 0;
   // By its attributes, which plan_pages() puts to the test.
   virtual bool can_map_pages(int device, size_t page_size) = 0;
   // The first call tries a page. On a full card it throws the shortage, and the next call tries again.
@@ -233,10 +236,13 @@ class CountedDriver {
   explicit CountedDriver(Driver& driver) : driver_(driver) {}
   Driver* operator->() {
     ++calls_;
+    calls_of_all.fetch_add(1, std::memory_order_relaxed);
     return &driver_;
   }
   Driver& uncounted() { return driver_; }
   uint64_t calls() const { return calls_; }
+  // Shows, with no lock, that something long is getting on.
+  static inline std::atomic<uint64_t> calls_of_all = 0;
 
  private:
   Driver& driver_;

@@ -31,18 +31,40 @@ bool is_hopeless(int device, size_t bytes) {
 }
 
 // Only the pool's own memory: a library's cache may be what is calling, in the middle of its books.
-[[gnu::cold]] CUresult repeat(Call& call, Kind kind, int device, size_t bytes) {
-  if (!process.has_driver() || !may_use_pools() || (device != kAnyDevice && is_hopeless(device, bytes)))
-    return CUDA_ERROR_OUT_OF_MEMORY;
+bool give_back_until(const std::function<bool()>& try_again, Kind kind, int device, size_t bytes) {
+  if (!process.has_driver() || (device != kAnyDevice && is_hopeless(device, bytes))) return false;
   for (Pool::Trim how : {Pool::Trim::to_floor_no_wait, Pool::Trim::to_floor})
     for (size_t step = std::clamp(bytes, kHeadroom, kSizeBound); give_back(kind, device, how, step);
-         step = std::min(2 * step, kSizeBound)) {
-      CUresult result = call.pass_on();
-      if (result == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
-        return CUDA_ERROR_OUT_OF_MEMORY;  // by the first try
-      if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
-    }
-  return CUDA_ERROR_OUT_OF_MEMORY;
+         step = std::min(2 * step, kSizeBound))
+      if (try_again()) return true;
+  return false;
+}
+
+void ask_neighbours_until(const std::function<bool()>& try_again, int device, size_t bytes) {
+  if (!environment::neighbours_folder() || (device == kAnyDevice && !current_context())) return;
+  if (device == kAnyDevice) device = current_device();
+  std::unique_ptr<Appeal> appeal = Process::neighbours->appeal(device);
+  // Its own unused memory may make up the rest.
+  Pool* pool = process.existing_pool(Kind::device, device);
+  size_t unused = pool ? pool->with_ledger([](const Ledger& ledger) { return ledger.unused(); }) : 0;
+  size_t wanted = bytes ? round_up(std::min(bytes, kSizeBound), kPageSize) : 2 * kHeadroom;
+  if (wanted > unused && unused > 0 && appeal->make_room(wanted - unused, Favour::sleep) &&
+      give_back_until(try_again, Kind::device, device, bytes))
+    return;
+  while (appeal->make_room(wanted, Favour::sleep) && !try_again()) continue;
+}
+
+[[gnu::cold]] CUresult repeat(Call& call, Kind kind, int device, size_t bytes) {
+  CUresult result = CUDA_ERROR_OUT_OF_MEMORY;
+  auto try_again = [&] { return (result = call.pass_on()) != CUDA_ERROR_OUT_OF_MEMORY; };
+  if (may_use_pools() && !give_back_until(try_again, kind, device, bytes) && kind == Kind::device)
+    ask_neighbours_until(try_again, device, bytes);
+  return result == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED ? CUDA_ERROR_OUT_OF_MEMORY
+                                                         : result;  // by the first try
+}
+
+CUresult retain_primary(Call& call, CUcontext*, CUdevice device) {
+  return pass_on_with_room(call, Kind::device, device, 0);
 }
 
 // No function of the driver that is listed below takes more arguments.
@@ -86,30 +108,17 @@ CUresult pass_on_with_room(Call& call, Kind kind, int device, size_t bytes) {
 
 // Each has done nothing when it fails. Code is loaded lazily, so even a query about a kernel may run out.
 Hooks room_hooks() {
-  Hooks hooks;
+  Hooks hooks{{"cuDevicePrimaryCtxRetain", to<retain_primary>, 7000}};
   for (const char* name : {"cuModuleLoad*", "cuLibraryLoad*", "cuLibraryGetModule"})
     hooks.push_back({name, to<loading, 32>});
-  for (const char* name : {"cuModuleGetFunction",
-                           "cuModuleGetGlobal",
-                           "cuLibraryGet*",
-                           "cuKernelGetFunction",
-                           "cuKernelGetAttribute",
-                           "cuKernelSetAttribute",
-                           "cuFuncLoad",
-                           "cuFuncGetAttribute",
-                           "cuFuncSetAttribute",
-                           "cuOccupancy*",
-                           "cuGraphAddKernelNode",
-                           "cuCtxCreate",
-                           "cuCtxSetLimit",
-                           "cuDevicePrimaryCtxRetain",
-                           "cuGreenCtxCreate",
-                           "cuEventCreate",
-                           "cuArrayCreate",
-                           "cuArray3DCreate",
-                           "cuMipmappedArrayCreate",
-                           "cuMemSetAccess",
-                           "cuMemHostRegister"})
+  for (const char* name :
+       {"cuModuleGetFunction",    "cuModuleGetGlobal",    "cuLibraryGet*",        "cuKernelGetFunction",
+        "cuKernelGetAttribute",   "cuKernelSetAttribute", "cuFuncLoad",           "cuFuncGetAttribute",
+        "cuFuncSetAttribute",     "cuOccupancy*",         "cuGraphAddKernelNode", "cuCtxCreate",
+        "cuCtxSetLimit",
+
+        "cuGreenCtxCreate",       "cuEventCreate",        "cuArrayCreate",        "cuArray3DCreate",
+        "cuMipmappedArrayCreate", "cuMemSetAccess",       "cuMemHostRegister"})
     hooks.push_back({name, to<repeated, 128>});
   return hooks;
 }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "observe/owners.hpp"
+#include "observe/recent_peak.hpp"
 
 namespace vrampool::core {
 
@@ -30,6 +31,7 @@ class Ledger {
   size_t in_use = 0, peak_in_use = 0;
   size_t overflow = 0;  // the part of `reserved` in host memory
   size_t asleep = 0;    // in live blocks that are off the card, and so neither in use nor reserved
+  RecentPeak recent_peak;
   std::array<Usage, Owners::kMost> by_owner;
   uint64_t growths = 0, shrinks = 0, released_ever = 0;
 
@@ -59,6 +61,7 @@ class Ledger {
 
   void remove(Owner owner, size_t size) {
     in_use -= size;
+    recent_peak.note_free(size, in_use);
     by_owner[owner].bytes -= size;
     --by_owner[owner].blocks;
   }

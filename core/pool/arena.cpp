@@ -51,6 +51,7 @@ Range* Arena::take_from_supply(size_t size, Lane& source, size_t in_use, const M
   retire_recent();
   if (Range* block = take_at_hand(size, source)) return block;
   if (!fits([&] { supply(); })) return nullptr;
+  supply_->refused = 0;
   return placement_.take_from_supply(supply(), size, source, in_use, means);
 }
 

@@ -56,6 +56,8 @@ class Arena {
   }
   // Needs a DeviceScope.
   Range* take_from_supply(size_t size, Lane& source, size_t in_use, const Means& means);
+  // What the card lacked for the last such call, which asked for this size. 0 if the card was not the cause.
+  size_t refused(size_t size) const { return supply_ ? supply_->refused : round_up(size, kPageSize); }
   // Small and large blocks share a page only as the last resort.
   Range* take_from_other_class(size_t size, Lane& source);
 

@@ -39,15 +39,17 @@ class Budget {
            request.size <= ledger.by_owner[request.owner].limit;
   }
 
+  // A program that overflows has filled the card, and must still be able to load its kernels.
+  size_t spared() const { return overflow_limit > 0 ? std::min(512 * kMiB, setting_.capacity / 128) : 0; }
+
   // The most that the pool may grow by. Needs a DeviceScope.
   size_t room() const {
     size_t most = limit;
     // Nothing tells how much of it is on the card already, so all of it counts against what is free.
     if (setting_.kind == Kind::managed && limit == kNoLimit) most = setting_.driver.memory().free;
     if (overflow_limit > 0) {
-      // A program that overflows has filled the card, and must still be able to load its kernels.
-      size_t free = setting_.driver.memory().free, spared = std::min(512 * kMiB, setting_.capacity / 128);
-      most = std::min(most, ledger.on_card() + free - std::min(free, spared));
+      size_t free = setting_.driver.memory().free;
+      most = std::min(most, ledger.on_card() + free - std::min(free, spared()));
     }
     most = std::min(most, kSizeBound / 2);
     return most - std::min(most, ledger.on_card() + promised);

@@ -5,7 +5,7 @@ namespace {
 
 std::string advice_on(const Shortage& shortage, const PoolSetting& setting, const Budget& budget) {
   const Ledger& ledger = budget.ledger;
-  auto [size, owner, pending, step, card] = shortage;
+  auto [size, owner, pending, step, card, neighbours] = shortage;
   size_t own_limit = owner ? ledger.by_owner[*owner].limit : kNoLimit;
   if (own_limit != kNoLimit && size > own_limit - std::min(own_limit, ledger.by_owner[*owner].bytes))
     return setting.owners.name(*owner) + "'s own limit is " + format_size(own_limit) +
@@ -63,7 +63,7 @@ std::string describe(const Shortage& shortage, const PoolSetting& setting, const
     text += "The card has " + format_size(free) + " free of " + format_size(total) + "; others hold " +
             format_size(others) + " (contexts, other allocators and processes). ";
   }
-  return text + advice_on(shortage, setting, budget);
+  return text + shortage.neighbours + advice_on(shortage, setting, budget);
 }
 
 std::string describe_no_room_to_return(size_t bytes, DeviceMemory card, const PoolSetting& setting,

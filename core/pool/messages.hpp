@@ -13,6 +13,7 @@ struct Shortage {
   size_t pending;
   size_t growth_step;
   std::optional<DeviceMemory> card;  // none for pinned memory
+  std::string neighbours = {};       // what they hold, in whole sentences
 };
 
 constexpr const char* kSlabsCannot =

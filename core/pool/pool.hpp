@@ -65,6 +65,14 @@ class Pool {
     to_floor_no_wait,  // only what has finished
   };
   void trim(Trim how, size_t enough = SIZE_MAX);
+  // For other processes. A glance makes no driver call, and is none if the lock stays taken so long.
+  std::optional<Glance> glance(std::chrono::milliseconds patience);
+  // False if none of it could go back, as when it lies in pieces or its work goes on.
+  bool give_spare();
+  // Null if the pool has no neighbours.
+  std::unique_ptr<Appeal> appeal() const {
+    return setting_.appeal ? setting_.appeal(setting_.device) : nullptr;
+  }
   // The most that a trim could gain by a wait.
   size_t pending_above_floor();
   // The most that one more block of this owner could have.
@@ -106,7 +114,7 @@ class Pool {
   size_t vacated_bytes(Region& region);
   void require_room(size_t bytes, bool may_overflow);
   // By every remedy short of overflow, each with a bounded wait. Any thread may call it.
-  bool make_room(size_t bytes);
+  bool make_room(const std::function<size_t()>& wanted, Appeal* appeal);
 
   // Of the pinned pool. It asks no provider, and threads pin their blocks side by side.
   std::shared_ptr<void> take_backup(size_t size, Owner owner);
@@ -186,7 +194,8 @@ class Pool {
   Range* find_room(Lock& lock, Region& region, const Request& request, Lane& lane);
   bool ask_providers(Lock& lock, size_t size, const std::function<size_t()>& missing,
                      const std::function<bool()>& try_again);
-  Range* try_remedies(Lock& lock, Region& region, const Request& request, Lane& source);
+  Range* try_remedies(Lock& lock, Region& region, const Request& request, Lane& source,
+                      bool may_ask_neighbours = false);
   Range* take_from_supply(Region& region, const Request& request, Lane& source, bool may_grow,
                           bool is_last_try = false);
   Range* take_with_overflow(Region& region, const Request& request, Lane& source, size_t host_room);
@@ -195,7 +204,17 @@ class Pool {
   void outgrow_slabs(size_t size, Lane& source);
   Range* wait_rather_than_fail(Lock& lock, Region& region, const Request& request, Lane& source);
   bool take_from_regions(const Region* taker, size_t bytes, const std::function<void(Region&)>& wait);
-  [[noreturn, gnu::cold]] void report_shortage(size_t size, std::optional<Owner> owner);
+  [[noreturn, gnu::cold]] void report_shortage(size_t size, std::optional<Owner> owner,
+                                               Appeal* appeal = nullptr);
+
+  // neighbours.cpp
+  size_t lacking_on_card(Region& region, const Request& request);
+  bool ask_neighbours(Lock& lock, Appeal& appeal, size_t bytes, Favour dearest,
+                      WaitWrapper wrap_wait = nullptr);
+  Range* take_from_sharers(Lock& lock, Region& region, const Request& request, Lane& source);
+  Range* take_from_neighbours(Lock& lock, Region& region, const Request& request, Lane& source,
+                              Appeal& appeal);
+  size_t kept_from_neighbours() const;
 
   // sizing.cpp
   void shrink(Lock& lock, size_t target, size_t floor, Trim how);

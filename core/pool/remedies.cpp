@@ -27,11 +27,13 @@ Range* Pool::find_room(Lock& lock, Region& region, const Request& request, Lane&
     DeviceScope scope = region.arena.enter();
     return size - std::min(size - 1, budget_.ledger.unused() + budget_.room_on_card());
   };
-  if (try_again()) return block;
+  if ((block = try_remedies(lock, region, request, source, true))) return block;
   if (request.has_fallback) report_shortage(request.size, request.owner);
   if (ask_providers(lock, size, missing, try_again)) return block;
+  std::unique_ptr<Appeal> asked = lacking_on_card(region, request) ? appeal() : nullptr;
+  if (asked && (block = take_from_neighbours(lock, region, request, source, *asked))) return block;
   if (budget_.host_room() > 0) block = take_with_overflow(region, request, source, budget_.host_room());
-  if (!block) report_shortage(request.size, request.owner);
+  if (!block) report_shortage(request.size, request.owner, asked.get());
   return block;
 }
 
@@ -53,7 +55,8 @@ bool Pool::ask_providers(Lock& lock, size_t size, const std::function<size_t()>&
   return false;
 }
 
-Range* Pool::try_remedies(Lock& lock, Region& region, const Request& request, Lane& source) {
+Range* Pool::try_remedies(Lock& lock, Region& region, const Request& request, Lane& source,
+                          bool may_ask_neighbours) {
   size_t size = range_size(request);
   if (!budget_.owner_may_take(request)) return nullptr;
   DeviceScope scope = region.arena.enter();
@@ -78,6 +81,8 @@ Range* Pool::try_remedies(Lock& lock, Region& region, const Request& request, La
     (Unlocked(lock), setting_.reclaim(setting_.device, size, Cost::cache));
     if (Range* block = take_from_supply(region, request, source, true)) return block;
   }
+  if (Range* block = may_ask_neighbours ? take_from_sharers(lock, region, request, source) : nullptr)
+    return block;
   if (Range* block = wait_rather_than_fail(lock, region, request, source)) return block;
   if (setting_.maps_pages)
     if (Range* block = take_from_supply(region, request, source, true, true)) return block;
@@ -207,8 +212,9 @@ Range* Pool::wait_rather_than_fail(Lock& lock, Region& region, const Request& re
 }
 
 // With no owner, the request came from reserve().
-void Pool::report_shortage(size_t size, std::optional<Owner> owner) {
+void Pool::report_shortage(size_t size, std::optional<Owner> owner, Appeal* appeal) {
   Shortage shortage{size, owner, pending(), main_.arena.growth_step(), std::nullopt};
+  if (appeal) shortage.neighbours = appeal->holders();
   if (setting_.kind != Kind::pinned) {
     DeviceScope scope = main_.arena.enter();
     shortage.card = setting_.driver.memory();

@@ -6,6 +6,7 @@
 
 #include "observe/owners.hpp"
 #include "order/captures.hpp"
+#include "pool/appeal.hpp"
 #include "supply/page_sizes.hpp"
 
 namespace vrampool::core {
@@ -41,6 +42,7 @@ struct PoolSetting {
   void (*rouse)() = nullptr;
   // Runs under the lock, when the pool first overflows.
   void (*warn)(const std::string& text) = nullptr;
+  Appeal::Maker appeal = nullptr;  // none if the pool has no neighbours
 
   bool is_device_memory() const { return kind == Kind::device; }
 };
@@ -69,6 +71,14 @@ struct Block {
 
 // A block's start is found in constant time. An address inside one costs a pass over the live blocks.
 enum class Match { start, inside };
+
+// What a pool tells other processes.
+struct Glance {
+  size_t reserved = 0, in_use = 0;  // on the card
+  size_t asleep = 0, by_sleep = 0;
+  size_t spare = 0;  // above its floor, and its peak of the last second
+  std::vector<std::pair<std::string, size_t>> by_owner;
+};
 
 struct Statistics {
   size_t reserved, in_use, pending, peak_reserved, peak_in_use;

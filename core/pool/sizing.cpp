@@ -20,13 +20,17 @@ void Pool::reserve(size_t bytes) {
   await_opening(lock);
   size_t step = main_.arena.growth_step(), limit = budget_.limit;
   if (bytes <= limit && limit >= step) bytes = std::min(bytes, round_down(limit, step));
-  if (bytes > budget_.ledger.on_card()) {
+  for (std::unique_ptr<Appeal> asked; bytes > budget_.ledger.on_card();) {
+    Stay stay(main_);
     DeviceScope scope = main_.arena.enter();
     Recount recount{*this};
     size_t missing = bytes - budget_.ledger.on_card(), room = budget_.room();
     bool is_possible = missing <= room && (setting_.kind == Kind::managed || bytes <= setting_.capacity);
-    if (!is_possible || !fits([&] { main_.arena.supply(); }) || !main_.arena.supply().grow(missing, room))
-      report_shortage(bytes, std::nullopt);
+    if (is_possible && fits([&] { main_.arena.supply(); }) && main_.arena.supply().grow(missing, room)) break;
+    missing = round_up(missing, main_.arena.growth_step());
+    if (is_possible && missing <= room && !asked) asked = appeal();
+    if (!asked || !ask_neighbours(lock, *asked, missing, Favour::sleep))
+      report_shortage(bytes, std::nullopt, asked.get());
   }
   budget_.floor = std::max(budget_.floor, bytes);
 }

@@ -228,10 +228,13 @@ void Pool::require_room(size_t bytes, bool may_overflow) {
                 describe_no_room_to_return(bytes, setting_.driver.memory(), setting_, budget_));
 }
 
-bool Pool::make_room(size_t bytes) {
+bool Pool::make_room(const std::function<size_t()>& wanted, Appeal* appeal) {
   constexpr std::chrono::seconds kPatience(5);
   Lock lock(lock_);
-  auto missing = [&] { return bytes - std::min(bytes, (main_.arena.enter(), budget_.room_on_card())); };
+  auto missing = [&] {
+    size_t bytes = wanted();
+    return bytes - std::min(bytes, (main_.arena.enter(), budget_.room_on_card()));
+  };
   auto try_again = [&] {
     DeviceScope scope = main_.arena.enter();
     take_from_regions(nullptr, missing(), [](Region& region) { region.reclaimer.wait_a_moment(); });
@@ -241,9 +244,17 @@ bool Pool::make_room(size_t bytes) {
     });
     return missing() == 0;
   };
-  return bytes == 0 || try_again() ||
-         (bytes <= std::min(budget_.limit, setting_.capacity) &&
-          ask_providers(lock, missing(), missing, try_again));
+  auto ask = [&](Favour dearest) {
+    auto is_under_limit = [&] { return wanted() <= budget_.limit - budget_.ledger.on_card(); };
+    while (appeal && missing() > 0 && is_under_limit() &&
+           ask_neighbours(lock, *appeal, wanted() + budget_.spared(), dearest))
+      continue;
+    return missing() == 0;
+  };
+  return wanted() == 0 || try_again() ||
+         (wanted() <= std::min(budget_.limit, setting_.capacity) &&
+          (ask(Favour::unused_memory) || ask_providers(lock, missing(), missing, try_again) ||
+           ask(Favour::sleep)));
 }
 
 void Pool::require_room_for_backup(size_t bytes) {
@@ -316,6 +327,7 @@ size_t Pool::spill(Address start, bool only_ask) {
 void Pool::unspill(Address start) {
   // Another thread may take the room that was made.
   constexpr int kTries = 4;
+  std::unique_ptr<Appeal> asked = appeal();
   for (int tries = 1;; ++tries) {
     Lock lock(lock_);
     await_opening(lock);
@@ -338,7 +350,7 @@ void Pool::unspill(Address start) {
                     describe_no_room_to_return(bytes, setting_.driver.memory(), setting_, budget_));
     }
     lock.unlock();
-    if (!make_room(bytes)) tries = kTries - 1;
+    if (!make_room([&] { return bytes; }, asked.get())) tries = kTries - 1;
   }
 }
 

@@ -49,7 +49,8 @@ Driver& Process::driver() {
 
 std::unique_ptr<Driver> Process::open_driver() {
   if (!simulated_ && !environment::wants_simulated_device()) return open_cuda_driver();
-  return std::make_unique<SimulatedDriver>(environment::simulated_devices(), environment::simulated_memory());
+  return std::make_unique<SimulatedDriver>(environment::simulated_devices(), environment::simulated_memory(),
+                                           environment::simulated_cards());
 }
 
 // The child forgets the pools without touching them: another thread may have been in the middle of a call.
@@ -99,7 +100,10 @@ Pool& Process::find_or_make(Kind kind, int device) {
   std::unique_lock lock(mutex_);
   auto& row = table_[static_cast<int>(kind)];
   if (Pool* pool = row[device]) return *pool;
-  auto fresh = std::make_unique<Pool>(setting_for(kind, device));
+  PoolSetting setting = setting_for(kind, device);
+  if (kind == Kind::device && neighbours && environment::neighbours_folder())
+    setting.appeal = [](int on) { return neighbours->appeal(on); };
+  auto fresh = std::make_unique<Pool>(setting);
   if (kind == Kind::device) {
     size_t capacity = fresh->setting().capacity;
     size_t overflow =
@@ -116,6 +120,7 @@ Pool& Process::find_or_make(Kind kind, int device) {
     row[device] = pool;
   lock.unlock();
   if (kind == Kind::device) connect_peers(*pool);
+  if (neighbours) neighbours->note_new_pool(*pool);
   return *pool;
 }
 

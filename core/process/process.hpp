@@ -12,6 +12,16 @@
 
 namespace vrampool::core {
 
+// The other processes of this user.
+class Neighbours {
+ public:
+  virtual std::unique_ptr<Appeal> appeal(int device) = 0;
+  virtual void note_new_pool(Pool& pool) noexcept = 0;
+
+ protected:
+  ~Neighbours() = default;
+};
+
 class Process {
  public:
   static constexpr int kMostDevices = environment::kMostDevices;
@@ -19,6 +29,8 @@ class Process {
   Owners owners;
   Pressure pressure{*this};
   Sleeper sleeper{*this};
+  // Set as the library loads.
+  static inline constinit Neighbours* neighbours = nullptr;
 
   // Opens the driver on first use, and throws if there is none.
   Driver& driver();

@@ -1,5 +1,6 @@
 #include "process/sleeper.hpp"
 
+#include <cstdio>
 #include <thread>
 
 #include "process/process.hpp"
@@ -32,6 +33,13 @@ bool has(const std::vector<RegionId>& regions, const Move& move) {
   throw Error(VRAMPOOL_DRIVER_ERROR, "can't sleep: " + cause + ". Nothing has moved");
 }
 
+// With what joins it to a sentence.
+std::string holders_of(const auto& appeals) {
+  std::string text;
+  for (const auto& [pool, appeal] : appeals) text += appeal->holders();
+  return text.empty() ? text : ". " + text.substr(0, text.size() - 2);
+}
+
 }  // namespace
 
 constinit thread_local int Gate::depth_ = 0;
@@ -46,11 +54,6 @@ std::vector<Move> Sleeper::all_regions() const {
 
 void Sleeper::set_shut(bool is_shut) {
   process_.for_each_device_pool([&](Pool& pool) { pool.set_shut(is_shut); });
-}
-
-size_t Sleeper::bytes_asleep(int device) const {
-  Pool* pool = process_.existing_pool(Kind::device, device);
-  return pool ? pool->with_ledger([](const Ledger& ledger) { return ledger.asleep; }) : 0;
 }
 
 void Sleeper::require_awake(Address inside) const {
@@ -157,42 +160,75 @@ bool Sleeper::move_off_card(const SleepOrder& order, Clock::time_point deadline)
 }
 
 void Sleeper::wake(const WakeOrder& order, bool then_enter) {
-  Clock::time_point deadline = after(order.timeout);
+  Clock::time_point began = Clock::now(), deadline = after(order.timeout);
   // A wake that had room and still failed lost it to another thread or process.
   constexpr int kMostRaces = 3;
-  bool is_last_try = false;
-  int races = 0;
-  for (Clock::duration pause = 5ms;;) {
-    std::vector<std::pair<Pool*, size_t>> needs;
-    {
-      std::lock_guard lock(mutex_);
-      std::vector<Move> moves = all_regions();
-      std::erase_if(moves, [&](const Move& move) {
-        return !Pool::is_asleep(*move.region) || (order.is_for_process && move.region->sleeps_by_name) ||
-               !(order.regions.empty() || has(order.regions, move));
-      });
-      if (is_last_try) wake_up(moves, true);
-      if (is_last_try || fits([&] { wake_up(moves, false); })) {
-        if (order.regions.empty() && is_asleep_) {
-          set_shut(false);
-          is_asleep_ = false;
-          gate_.note_work();
-          gate_.open();
-        }
-        // Before the next sleep can begin, or it might never get its turn.
-        if (then_enter) gate_.try_enter();
-        return;
-      }
-      needs = room_to_wake(moves);
+  bool has_said_why = false;
+  for (Clock::duration pause = 5ms;; pause = std::min<Clock::duration>(2 * pause, 50ms)) {
+    Appeals appeals = take_turns();
+    for (int races = 0; races <= kMostRaces; ++races) {
+      std::optional<Needs> needs = try_to_wake(order, then_enter, false);
+      if (!needs) return;
+      if (!make_room(*needs, appeals)) break;
     }
-    bool has_room = true;
-    for (auto [pool, bytes] : needs) has_room &= pool->make_room(bytes);
-    if (has_room && ++races <= kMostRaces) continue;
-    is_last_try = Clock::now() >= deadline;
-    std::this_thread::sleep_until(std::min(deadline, Clock::now() + pause));
-    pause = std::min<Clock::duration>(2 * pause, 250ms);
+    if (Clock::now() >= deadline) {
+      bool is_queuing = then_enter && Clock::now() - began < kPatienceInQueue &&
+                        std::ranges::any_of(appeals, [](auto& one) { return one.second->may_help_later(); });
+      try {
+        if (!is_queuing) return void(try_to_wake(order, then_enter, true));
+      } catch (const Error& error) {
+        throw Error(error.status, error.what() + holders_of(appeals));
+      }
+      if (!std::exchange(has_said_why, true))
+        std::fprintf(stderr, "vrampool: waiting for room to wake%s\n", holders_of(appeals).c_str());
+    }
+    appeals.clear();
+    std::this_thread::sleep_for(pause);
     if (order.heed_signals) order.heed_signals();
   }
+}
+
+// Else two processes that wake together could each take half of the room, and both fail.
+auto Sleeper::take_turns() const -> Appeals {
+  Appeals appeals;
+  process_.for_each_device_pool([&](Pool& pool) {
+    if (std::unique_ptr<Appeal> appeal = pool.may_be_off_card() ? pool.appeal() : nullptr)
+      (appeals[&pool] = std::move(appeal))->take_turn();
+  });
+  return appeals;
+}
+
+auto Sleeper::try_to_wake(const WakeOrder& order, bool then_enter, bool is_last_try) -> std::optional<Needs> {
+  std::lock_guard lock(mutex_);
+  std::vector<Move> moves = all_regions();
+  std::erase_if(moves, [&](const Move& move) {
+    return !Pool::is_asleep(*move.region) || (order.is_for_process && move.region->sleeps_by_name) ||
+           !(order.regions.empty() || has(order.regions, move));
+  });
+  if (is_last_try)
+    wake_up(moves, true);
+  else if (!fits([&] { wake_up(moves, false); }))
+    return Needs{room_to_wake(moves), wakes_};
+  ++wakes_;
+  if (order.regions.empty() && is_asleep_) {
+    set_shut(false);
+    is_asleep_ = false;
+    gate_.note_work();
+    gate_.open();
+  }
+  // Before the next sleep can begin, or it might never get its turn.
+  if (then_enter) gate_.try_enter();
+  return std::nullopt;
+}
+
+bool Sleeper::make_room(const Needs& needs, Appeals& appeals) const {
+  bool has_room = true;
+  for (auto [pool, bytes] : needs.bytes) {
+    // Another thread may have done the waking, and then nobody else should suffer for it.
+    auto still_needed = [&, first = bytes] { return wakes_ == needs.wakes_before ? first : 0; };
+    has_room &= pool->make_room(still_needed, appeals.contains(pool) ? appeals[pool].get() : nullptr);
+  }
+  return has_room;
 }
 
 void Sleeper::forget_other_threads() {

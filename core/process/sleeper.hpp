@@ -2,6 +2,7 @@
 // GIL while it keeps anyone waiting, since a thread that holds the GIL may be among them.
 #pragma once
 
+#include <map>
 #include <mutex>
 
 #include "process/gate.hpp"
@@ -41,9 +42,10 @@ class Sleeper {
 
   // The whole process, so that its next work will wake it.
   bool is_asleep() const { return is_asleep_; }
-  size_t bytes_asleep(int device) const;
   // Since the last call that was inside the gate, or the last wake. What that queued may still be running.
   Seconds idle_time() const { return gate_.since_last_work(); }
+
+  void note_work() { gate_.note_work(); }
 
   // Around every call that queues GPU work. Wakes the process first, and throws if it finds no room in time.
   void begin_work() {
@@ -60,13 +62,24 @@ class Sleeper {
  private:
   // A launch that fails ends most programs, so it is worth a wait.
   static constexpr Seconds kPatienceOfWork{10};
+  // While the room is with a neighbour that will sleep once it is idle.
+  static constexpr Seconds kPatienceInQueue{300};
 
   using Clock = std::chrono::steady_clock;
+  using Appeals = std::map<Pool*, std::unique_ptr<Appeal>>;
+  struct Needs {
+    std::vector<std::pair<Pool*, size_t>> bytes;
+    uint64_t wakes_before;
+  };
 
   const char* await_queued_work(Clock::time_point deadline, const SleepOrder& order);
   const char* try_to_sleep(const SleepOrder& order, Clock::time_point deadline);
   bool move_off_card(const SleepOrder& order, Clock::time_point deadline);
   void wake(const WakeOrder& order, bool then_enter);
+  Appeals take_turns() const;
+  // None once it has woken. The last try may overflow, or throw.
+  std::optional<Needs> try_to_wake(const WakeOrder& order, bool then_enter, bool is_last_try);
+  bool make_room(const Needs& needs, Appeals& appeals) const;
   std::vector<Move> all_regions() const;
   void set_shut(bool is_shut);
 
@@ -74,6 +87,7 @@ class Sleeper {
   Gate gate_;
   std::mutex mutex_;  // for each try, and never while a provider is asked
   std::atomic<bool> is_asleep_ = false;
+  std::atomic<uint64_t> wakes_ = 0;
 };
 
 }  // namespace vrampool::core

@@ -161,7 +161,8 @@ Range* PageSupply::grow_in_place(const Need& need, Pages::Growth growth) {
   Cut cut = cut_for(need, growth.gap->zone);
   size_t rounded = round_up(growth.size, need.sizes.step(cut, reserved()));
   if (rounded <= std::min(need.room, growth.gap->size)) growth.size = rounded;
-  if (!has_room_for(growth.size, need.room) || !fits([&] { pages_.grow({&growth, 1}, cut); })) return nullptr;
+  if (!has_room_for(growth.size, need.room)) return nullptr;
+  if (!unless_refused(growth.size, fits([&] { pages_.grow({&growth, 1}, cut); }))) return nullptr;
   return space_.carve(first, start, need.size);
 }
 
@@ -187,7 +188,7 @@ Range* PageSupply::stitch(const Need& need, Reach reach, size_t shortfall) {
 bool PageSupply::grow(size_t bytes, size_t room, Zone zone, Cut cut) {
   if (!has_room_for(bytes, room)) return false;
   std::vector<Pages::Growth> growths = pages_.plan_anywhere(bytes, zone);
-  return !growths.empty() && fits([&] { pages_.grow(growths, cut); });
+  return !growths.empty() && unless_refused(bytes, fits([&] { pages_.grow(growths, cut); }));
 }
 
 // Asking first spares other processes a card that fills up page by page for a request that can't fit.
@@ -195,7 +196,7 @@ bool PageSupply::has_room_for(size_t bytes, size_t room) {
   constexpr size_t kWorthAsking = 256 * kMiB;
   if (bytes > room) return false;
   pages_.chores.attempt();
-  return bytes < kWorthAsking || bytes <= driver_.uncounted().memory().obtainable();
+  return bytes < kWorthAsking || unless_refused(bytes, bytes <= driver_.uncounted().memory().obtainable());
 }
 
 void PageSupply::shrink(size_t target, size_t floor) {

@@ -26,7 +26,7 @@ bool SlabSupply::grow(size_t bytes, size_t room) {
   if (size > room) return false;
   space_.store.prepare(1);
   Address start = 0;
-  if (!fits([&] { start = driver_->allocate_slab(kind_, size); })) return false;
+  if (!unless_refused(size, fits([&] { start = driver_->allocate_slab(kind_, size); }))) return false;
   adopt({start, size});
   return true;
 }

@@ -45,6 +45,9 @@ class Supply {
  public:
   virtual ~Supply() = default;
 
+  // The least growth that the device, and not a limit, has refused since this was cleared. Or 0.
+  size_t refused = 0;
+
   // Neither counts pages that are vacated, and the first none in host memory.
   virtual size_t reserved() const = 0;
   virtual size_t overflow() const { return 0; }
@@ -66,6 +69,12 @@ class Supply {
   virtual void open_to(int /*device*/) {}
   // Those that hold these bytes of a live block, in order. They stay as they are while the block lives.
   virtual std::vector<PageRef> pages_under(Address /*start*/, size_t /*size*/, PageListener) { return {}; }
+
+ protected:
+  bool unless_refused(size_t bytes, bool was_granted) {
+    if (!was_granted && (refused == 0 || bytes < refused)) refused = bytes;
+    return was_granted;
+  }
 };
 
 }  // namespace vrampool::core

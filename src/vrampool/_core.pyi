@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 class Kind(enum.Enum):
     device = 0
@@ -268,3 +268,48 @@ def fence_ahead(pool: Pool, /) -> None: ...
 def become(instance: object, subclass: type, /) -> None: ...
 def redirect_method(method: object, replace: Callable[[Any], Callable[..., Any]], /) -> None: ...
 def torch_hooks() -> int: ...
+
+# Other processes
+class neighbours:
+    class Request(enum.Enum):
+        tell = 2
+        trim = 3
+        sleep = 4
+        wake = 5
+
+    class Holding:
+        uuid: str
+        device: int
+        total: int
+        reserved: int
+        in_use: int
+        asleep: int
+        spare: int
+        by_library: dict[str, int]
+        outside: dict[str, int]
+
+    class Call:
+        pid: int  # 0 if this process can't see it
+        own_pid: int
+        state: Literal["waiting", "done", "refused", "silent", "gone"]
+        refusal: str
+        name: str
+        shares: bool
+        is_asleep: bool
+        sleep_when_idle: float | None
+        cards: list[neighbours.Holding]
+        def follow_with(self, request: neighbours.Request, /) -> neighbours.Call: ...
+        def listen(self) -> bool: ...  # for a moment. True while it is still waiting
+
+    @staticmethod
+    def join(share: bool, sleep_when_idle: float | None) -> None: ...
+    @staticmethod
+    def folder() -> str | None: ...
+    @staticmethod
+    def check_folder(may_create: bool, /) -> None: ...
+    @staticmethod
+    def survey() -> list[neighbours.Call]: ...
+    @staticmethod
+    def call(pid: int, /) -> neighbours.Call | None: ...  # asks it for its status
+    @staticmethod
+    def program_name(pid: int, /) -> str: ...

@@ -6,6 +6,7 @@ from typing import Any
 import vrampool
 from vrampool._base.arguments import Size, describe, to_bytes
 from vrampool._base.errors import BadType
+from vrampool._neighbours.joining import check_choices
 
 try:
     from distributed import Client, WorkerPlugin
@@ -19,21 +20,23 @@ __all__ = ["Plugin", "free_unused", "sleep", "stats", "wake"]
 
 
 class Plugin(WorkerPlugin):  # type: ignore[misc]
-    """Calls `vrampool.install(limit=limit)` on every worker, those that join later too.
+    """Calls `vrampool.install(limit=limit, share=share)` on every worker, those that join later too.
 
     Register it with `client.register_plugin`.
     """
 
     name = "vrampool"  # so that registering again replaces it
+    _share = False  # for a plugin that a client of an earlier version has pickled
 
-    def __init__(self, limit: Size | None = None) -> None:
+    def __init__(self, limit: Size | None = None, share: bool = False) -> None:
         # Refused here, or it would stop every worker that joins later.
         if limit is not None:
             to_bytes(limit, 0, "a limit")
-        self._limit = limit
+        check_choices(share)
+        self._limit, self._share = limit, share
 
     def setup(self, worker: object) -> None:
-        vrampool.install(limit=self._limit)
+        vrampool.install(limit=self._limit, share=self._share)
 
 
 def stats(client: Client) -> dict[str, vrampool.Stats]:

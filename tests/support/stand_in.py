@@ -12,6 +12,7 @@ COMPILER = os.environ.get("CXX", "c++")
 OF_THE_CORE = [
     "base/environment.cpp",
     "base/sizes.cpp",
+    "driver/simulated/simulated_card.cpp",
     "driver/simulated/simulated_memory.cpp",
     "driver/simulated/simulated_streams.cpp",
 ]

@@ -40,6 +40,17 @@ class CudaDriver final : public Driver {
     return total;
   }
 
+  std::string uuid(int device) override {
+    CUuuid id{};
+    check(cu_.DeviceGetUuid(&id, device), "cuDeviceGetUuid");
+    std::string text = "GPU";
+    for (size_t index = 0; index < sizeof id.bytes; ++index) {
+      if (index % 2 == 0 && index != 2 && index <= 10) text += '-';
+      for (int shift : {4, 0}) text += "0123456789abcdef"[id.bytes[index] >> shift & 15];
+    }
+    return text;
+  }
+
   bool can_map_pages(int device, size_t page_size) override {
     if (!attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, device)) return false;
     CUmemAllocationProp properties = page_properties(device, {});

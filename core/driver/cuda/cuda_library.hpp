@@ -93,6 +93,7 @@ class CudaLibrary {
   VRAMPOOL_CUDA(DeviceGetAttribute, 2000);
   VRAMPOOL_CUDA(DeviceCanAccessPeer, 4000);
   VRAMPOOL_CUDA(DeviceTotalMem, 3020);
+  VRAMPOOL_CUDA(DeviceGetUuid, 11040);
   VRAMPOOL_CUDA(DevicePrimaryCtxRetain, 7000);
   VRAMPOOL_CUDA(DevicePrimaryCtxRelease, 11000);
   VRAMPOOL_CUDA(DevicePrimaryCtxGetState, 7000);

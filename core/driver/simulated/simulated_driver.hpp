@@ -12,13 +12,15 @@ namespace vrampool::core {
 
 class SimulatedDriver final : public Driver {
  public:
-  SimulatedDriver(int devices, size_t bytes_each) : devices_(devices), memory_(devices, bytes_each) {}
+  SimulatedDriver(int devices, size_t bytes_each, const std::vector<std::string>& card_files = {})
+      : devices_(devices), memory_(devices, bytes_each, card_files) {}
 
   const char* name() const override { return "simulated"; }
   int device_count() override { return devices_; }
   int current_device() override;
   bool has_context(int device) override;
   size_t total_memory(int device) override;
+  std::string uuid(int device) override { return memory_.uuid(device); }
   bool can_map_pages(int device, size_t page_size) override;
   const PagePlan& plan_pages(int device, size_t page_size) override;
   uint32_t notice_context() override;

@@ -38,8 +38,10 @@ size_t spare_system_mappings() {
 
 }  // namespace
 
-SimulatedMemory::SimulatedMemory(int devices, size_t bytes_each)
-    : file_(memfd_create("vrampool", MFD_CLOEXEC)), total_(bytes_each), used_(devices) {
+SimulatedMemory::SimulatedMemory(int devices, size_t bytes_each, const std::vector<std::string>& card_files) {
+  for (size_t device = 0; device < static_cast<size_t>(devices); ++device)
+    cards_.emplace_back(bytes_each, device < card_files.size() ? card_files[device] : "");
+  file_ = memfd_create("vrampool", MFD_CLOEXEC);
   require_of_system(file_ >= 0, "memfd_create");
 }
 
@@ -79,13 +81,12 @@ void SimulatedMemory::free_addresses(Address start, size_t size) {
 PageHandle SimulatedMemory::create_page(int device, size_t size, PageTraits traits) {
   require(!machine.share_any(traits, machine.fails_to_create), "to create such a page");
   require(size > 0 && size % kGranule == 0, "a page that is no multiple of 2 MiB");
-  if (device != kUncharged && size > memory(device).free)
-    throw Error(VRAMPOOL_OUT_OF_MEMORY, "the simulated device is out of memory");
   PageHandle page = file_size_;
   require_of_system(ftruncate(file_, static_cast<off_t>(page + size)) == 0, "ftruncate");
+  if (device != kUncharged && !cards_[device].take(size))
+    throw Error(VRAMPOOL_OUT_OF_MEMORY, "the simulated device is out of memory");
   pages_[page] = {size, device, 1, file_, page, traits};
   file_size_ += size;
-  if (device != kUncharged) used_[device] += size;
   return page;
 }
 
@@ -97,7 +98,7 @@ void SimulatedMemory::release_page(PageHandle handle) {
   fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(handle),
             static_cast<off_t>(page.size));
   if (page.file != file_) close(page.file);
-  if (page.device != kUncharged) used_[page.device] -= page.size;
+  if (page.device != kUncharged) cards_[page.device].give_back(page.size);
   pages_.erase(found);
 }
 

@@ -2,9 +2,11 @@
 // cost nothing. It refuses what the hardware refuses.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <vector>
 
+#include "driver/simulated/simulated_card.hpp"
 #include "driver/simulated/simulated_machine.hpp"
 
 namespace vrampool::core {
@@ -21,12 +23,14 @@ class SimulatedMemory {
   };
   static constexpr int kUncharged = -1;
 
-  SimulatedMemory(int devices, size_t bytes_each);
+  // The first devices are the cards that other processes share by these files.
+  SimulatedMemory(int devices, size_t bytes_each, const std::vector<std::string>& card_files);
   ~SimulatedMemory();
 
   SimulatedMachine machine;
 
-  DeviceMemory memory(int device) const { return {total_ - used_[device], total_}; }
+  DeviceMemory memory(int device) const { return cards_[device].memory(); }
+  const std::string& uuid(int device) const { return cards_[device].uuid(); }
   size_t mapped_bytes() const;
   size_t address_bytes() const;
 
@@ -81,9 +85,8 @@ class SimulatedMemory {
 
   int file_;
   size_t file_size_ = 0;
-  size_t total_;
   size_t maps_until_count_ = 0;
-  std::vector<size_t> used_;
+  std::deque<SimulatedCard> cards_;
   std::map<Address, size_t> reservations_;
   std::map<PageHandle, Page> pages_;  // a page's handle is its offset in our own file
   Mappings mappings_;

@@ -15,6 +15,7 @@ from vrampool._adapters.import_hook import after_import
 from vrampool._adapters.statuses import Status
 from vrampool._base.arguments import Size, to_bytes, to_choice
 from vrampool._base.errors import Error
+from vrampool._neighbours import joining
 from vrampool._pool import limits
 
 _WORKING = ("pooled", "cooperating")
@@ -24,13 +25,20 @@ _lock = threading.RLock()
 
 
 def install(
-    *libraries: str, limit: Size | None = None, everything: bool = False, overflow: Size | None = None
+    *libraries: str,
+    limit: Size | None = None,
+    everything: bool = False,
+    overflow: Size | None = None,
+    share: bool = False,
+    sleep_when_idle: float | None = None,
 ) -> dict[str, Status]:
     """Puts these libraries on the pool, or with none named, every supported one.
 
     A named library is imported now, and raises if it can't be pooled. `limit` caps each device's pool.
     With `everything`, plain cudaMalloc memory comes from the pool too. `overflow` is host memory that each
     device's pool may grow into when it is full.
+    With `share`, this process gives its unused memory to the user's others when they are short. With
+    `sleep_when_idle`, it also sleeps for them, after so many seconds with no GPU work.
     Returns the status of every library asked for so far.
     """
     for library in libraries:
@@ -39,13 +47,15 @@ def install(
         to_bytes(limit, 0, "a limit")
     if overflow is not None:
         _core.check_overflow(to_bytes(overflow, 0, "an overflow"))
+    joining.check_choices(share, sleep_when_idle)
     _core.check_environment()
 
     # Whatever can be told beforehand comes before the first change, and the cheap looks before any import.
     # Only the watch can't wait for the imports, which may start CUDA.
     for library in libraries:
         _require_working(library, _obstacle(library))
-    if everything or "driver" in libraries:
+    # The simulated device sees its own work, and wakes for it.
+    if everything or "driver" in libraries or (sleep_when_idle is not None and not _core.is_simulated()):
         for step in (_obstacle, _objection, _hook):
             _require_working("driver", step("driver"))
     elif not libraries or "jax" in libraries:
@@ -62,6 +72,8 @@ def install(
         _require_working(library, _hook(library))
     for library in () if libraries else LIBRARIES:
         _offer(library)
+    if obstacle := joining.join(share, sleep_when_idle):
+        statuses.warn(f"vrampool runs alone: it {obstacle}")
     if limits.is_any_set():
         statuses.warn_of_all_left_out()
     return {library: statuses.current(library) for library in list(_statuses)}

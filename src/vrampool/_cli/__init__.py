@@ -9,12 +9,18 @@ from vrampool._cli.config import config
 from vrampool._cli.doctor import doctor
 from vrampool._cli.replay import replay
 from vrampool._cli.report import report
+from vrampool._cli.requests import sleep, trim, wake
 from vrampool._cli.run import PASS_THROUGH, run
+from vrampool._cli.top import top
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.command(context_settings=PASS_THROUGH)(run)
+app.command()(top)
+app.command()(trim)
+app.command()(sleep)
+app.command()(wake)
 app.command()(replay)
 app.command()(report)
 app.command()(doctor)

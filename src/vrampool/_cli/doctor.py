@@ -14,6 +14,7 @@ import vrampool
 from vrampool import _core
 from vrampool._adapters import LIBRARIES
 from vrampool._cli.output import stderr, stdout
+from vrampool._neighbours import joining
 
 _TRAITS = {"descriptor": "file descriptors", "rdma": "RDMA", "fabric": "fabric handles"}
 
@@ -77,6 +78,8 @@ def _devices() -> Iterator[tuple[str, str]]:
         yield f"Device {device}", ", ".join(facts)
         yield f"Device {device} uses", "\n".join(reasons)
     yield "Pinned memory", _limit_of(_core.pool(_core.Kind.pinned, 0))
+    folder = _core.neighbours.folder()
+    yield "Neighbours", joining.obstacle(may_create=True) or (f"met in {folder}" if folder else "left alone")
 
 
 def _limit_of(pool: _core.Pool) -> str:

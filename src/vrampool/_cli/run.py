@@ -12,7 +12,7 @@ import typer
 
 import vrampool
 from vrampool import _core
-from vrampool._base.arguments import to_bytes
+from vrampool._base.arguments import to_bytes, to_seconds
 from vrampool._cli.output import fail
 from vrampool._run import launch, preloading, usage
 from vrampool._run.command import Command, resolve, why_unreachable
@@ -37,6 +37,13 @@ def run(
         str | None,
         typer.Option(metavar="SIZE", help="Host memory that each device pool may grow into when it is full."),
     ] = None,
+    share: Annotated[
+        bool, typer.Option("--share", help="Give unused memory to your other processes when they are short.")
+    ] = False,
+    sleep_when_idle: Annotated[
+        float | None,
+        typer.Option(metavar="S", help="After S seconds with no GPU work, sleep when they need the room."),
+    ] = None,
     record: Annotated[
         Path | None,
         typer.Option(
@@ -57,6 +64,10 @@ def run(
     except vrampool.Error as error:
         fail(str(error))
     _check_settings(limit, overflow)
+    try:
+        idle = None if sleep_when_idle is None else to_seconds(sleep_when_idle, "--sleep-when-idle")
+    except vrampool.Error as error:
+        fail(str(error))
     _check_outputs(program, record, lines, report)
     # The core reads these, so they reach children without Python too.
     sizes = {"VRAMPOOL_LIMIT": limit, "VRAMPOOL_OVERFLOW": overflow}
@@ -70,7 +81,7 @@ def run(
     trace = record or (report and report.with_name(f"{report.name}.{os.getpid()}.csv"))
     paths = [str(path.absolute()) if path else None for path in (trace, report)]
     settings = launch.Settings(
-        os.getpid(), usage_file, paths[0], lines, paths[1], bool(record), time.time(), everything
+        os.getpid(), usage_file, paths[0], lines, paths[1], bool(record), time.time(), everything, share, idle
     )
     _replace_process(command, settings)
 

@@ -31,6 +31,8 @@ class Settings(NamedTuple):
     keeps_trace: bool = True
     began: float = 0
     everything: bool = False
+    share: bool = False
+    sleep_when_idle: float | None = None
 
 
 _settings: Settings | None = None
@@ -63,7 +65,12 @@ def start() -> None:
     # The program's warning filters are not for these, and its children would only repeat them.
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
-        watch = install()["driver"]
+        watch = install(share=_settings.share or _settings.sleep_when_idle is not None)["driver"]
+        if _settings.sleep_when_idle is not None:
+            try:
+                install(sleep_when_idle=_settings.sleep_when_idle)
+            except Error as error:
+                warnings.warn(f"vrampool: it shares, but won't sleep when idle: {error}", stacklevel=1)
         if _settings.everything and watch.state == "pooled":
             install(everything=True)
         elif _settings.everything:

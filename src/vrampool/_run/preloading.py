@@ -1,4 +1,4 @@
-"""The variables that reach processes with no Python. preload/ and core/intercept/program.cpp read them."""
+"""The variables that reach processes with no Python. preload/ and core/api/program.cpp read them."""
 
 import os
 import sys
@@ -30,6 +30,10 @@ def variables_for(settings: Settings) -> dict[str, str]:
     }
     if settings.everything:
         variables["VRAMPOOL_RUN_EVERYTHING"] = "1"
+    if settings.share:
+        variables["VRAMPOOL_RUN_SHARE"] = "1"
+    if settings.sleep_when_idle is not None:
+        variables["VRAMPOOL_RUN_SLEEPS_AFTER_MS"] = str(round(settings.sleep_when_idle * 1000))
     if " " in str(_LIBRARY):  # which LD_PRELOAD takes for the end of a name
         variables["LD_PRELOAD"] = _appended("LD_PRELOAD", _LIBRARY.name)
         variables["LD_LIBRARY_PATH"] = _appended("LD_LIBRARY_PATH", str(_LIBRARY.parent))

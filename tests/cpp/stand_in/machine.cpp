@@ -68,7 +68,8 @@ CUresult cuInit(unsigned flags) {
   if (flags) return CUDA_ERROR_INVALID_VALUE;
   static std::once_flag once;
   std::call_once(once, [] {
-    machine = new Machine(core::environment::simulated_devices(), core::environment::simulated_memory());
+    machine = new Machine(core::environment::simulated_devices(), core::environment::simulated_memory(),
+                          core::environment::simulated_cards());
     pthread_atfork(nullptr, nullptr, [] { is_usable = false; });
     is_usable = true;
   });

@@ -7,6 +7,7 @@
 
 #include "intercept/usage.hpp"
 #include "intercept/watch.hpp"
+#include "neighbours/neighbourhood.hpp"
 #include "observe/recorder.hpp"
 #include "process/process.hpp"
 
@@ -29,6 +30,10 @@ void begin() {
   environment::device_limit(0);  // refuses a bad one now, and not at each allocation
   start();
   pool_everything();
+  std::string idle_ms = variable("VRAMPOOL_RUN_SLEEPS_AFTER_MS");
+  join_neighbours(
+      !variable("VRAMPOOL_RUN_SHARE").empty(),
+      idle_ms.empty() ? std::nullopt : std::optional(static_cast<double>(std::stoull(idle_ms)) / 1000));
   auto* begun = new Run{.usage_file = variable("VRAMPOOL_RUN_USAGE")};
   if (std::string stem = variable("VRAMPOOL_RUN_TRACE_STEM"); !stem.empty()) {
     std::string own = std::to_string(getpid());

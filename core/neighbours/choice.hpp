@@ -1,0 +1,22 @@
+// Whom to ask for what, given what each neighbour offers.
+#pragma once
+
+#include "neighbours/protocol.hpp"
+
+namespace vrampool::core {
+
+struct Offer {
+  size_t spare = 0;
+  size_t by_sleep = 0;  // the spare included. 0 unless it would sleep now
+  uint64_t idle_ms = 0;
+};
+
+struct Choice {
+  size_t offer;  // its position
+  Say request;
+};
+
+// Unused memory first, then the longest idle, and no more of them than it takes. Nobody if all would not do.
+std::vector<Choice> choose(const std::vector<Offer>& offers, size_t bytes);
+
+}  // namespace vrampool::core

@@ -1,0 +1,52 @@
+#include "neighbours/holders.hpp"
+
+#include <algorithm>
+
+#include "base/sizes.hpp"
+
+namespace vrampool::core {
+namespace {
+
+constexpr size_t kMostNamed = 4;
+
+std::string title_of(const Call& call) {
+  if (call.pid) return "Process " + std::to_string(call.pid);
+  return "Process " + std::to_string(call.door.pid) + " of another container";
+}
+
+std::string sentence_on(const Neighbour& neighbour) {
+  const Status& status = neighbour.call.status;
+  const Holding& holding = neighbour.holding;
+  std::string text =
+      title_of(neighbour.call) + " (" + in_quotes(status.name) + ") holds " + format_size(holding.reserved);
+  if (size_t unused = holding.reserved - std::min(holding.reserved, holding.in_use);
+      unused > holding.reserved / 20) {
+    text += ", " + format_size(unused) + " of it unused";
+    if (!status.shares)
+      text += ", and does not share";
+    else if (holding.spare < unused / 2)
+      text += " but kept for its own needs";
+  }
+  if (status.sleeps_after_ms != Status::kNever && status.idle_ms < status.sleeps_after_ms)
+    text += ", and has not been idle long enough to sleep";
+  return text + ". ";
+}
+
+}  // namespace
+
+std::string describe_holders(const std::vector<Neighbour>& neighbours, const std::vector<Call>& silent) {
+  std::vector<const Neighbour*> largest;
+  for (const Neighbour& neighbour : neighbours)
+    if (neighbour.holding.reserved > 0) largest.push_back(&neighbour);
+  std::ranges::sort(largest, std::greater(), [](const Neighbour* one) { return one->holding.reserved; });
+
+  std::string text;
+  for (size_t index = 0; index < std::min(largest.size(), kMostNamed); ++index)
+    text += sentence_on(*largest[index]);
+  for (size_t index = 0; index < std::min(silent.size(), kMostNamed); ++index)
+    text += title_of(silent[index]) + " did not answer. ";
+  if (largest.size() > kMostNamed || silent.size() > kMostNamed) text += "`vrampool top` shows the others. ";
+  return text;
+}
+
+}  // namespace vrampool::core

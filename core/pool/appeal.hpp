@@ -1,0 +1,30 @@
+// Asking the other processes on a card to make room.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+
+namespace vrampool::core {
+
+// What a neighbour may be asked for, cheapest first.
+enum class Favour { unused_memory, sleep };
+
+// Lasts for one shortage. Until it ends, others that are short wait their turn, and leave the room alone.
+class Appeal {
+ public:
+  using Maker = std::unique_ptr<Appeal> (*)(int device);
+
+  virtual ~Appeal() = default;
+  // Until the card has so many bytes free. True if trying again is worth it, which it is only so often.
+  // It waits for other processes, so the caller must hold no lock.
+  virtual bool make_room(size_t bytes, Favour dearest) = 0;
+  // For one that may need nothing of others, but takes the room step by step. It waits too.
+  virtual void take_turn() = 0;
+  // When they were last asked, some would have slept if they had been idle.
+  virtual bool may_help_later() const = 0;
+  // What the neighbours held when they were last asked, for the error.
+  virtual std::string holders() const = 0;
+};
+
+}  // namespace vrampool::core

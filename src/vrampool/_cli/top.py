@@ -1,0 +1,164 @@
+"""`vrampool top`."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import select
+import sys
+import termios
+import time
+import tty
+from collections.abc import Callable, Iterator
+from typing import Annotated
+
+import typer
+from rich.console import Group, OverflowMethod, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from vrampool import _core
+from vrampool._base.errors import Error
+from vrampool._base.tables import largest_first, printable
+from vrampool._cli.output import fail, say, stdout
+from vrampool._neighbours.overview import Card, Overview, Process, look
+
+_SECONDS = 1.0
+_WIDEST = 100
+_PID_WIDTH = 7
+# Each part of a card's bar has its own character too, so that it reads without colour.
+_PARTS = {"In use": ("█", "green"), "Unused": ("▓", "yellow"), "Outside": ("▒", "blue"), "Free": ("░", "dim")}
+_PLAIN = dict(zip(_PARTS, "#=+.", strict=True))
+
+
+def top(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one list of processes, and exit.")] = False,
+) -> None:
+    """Show every process on each card, live. Prints once when it is not on a terminal."""
+    try:
+        _core.check_environment()
+    except Error as error:
+        fail(str(error))
+    if as_json:
+        overview = look()
+        print(json.dumps([dataclasses.asdict(each) for card in overview.cards for each in card.processes]))
+        for note in overview.notes:
+            say(note)
+    elif sys.stdout.isatty() and not stdout.is_dumb_terminal:
+        _watch()
+    else:
+        stdout.print(_screen(look()))
+
+
+def _watch() -> None:
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        _keyboard() as wants_to_quit,
+        Live(console=stdout, screen=True, auto_refresh=False) as live,
+    ):
+        while True:
+            live.update(Group(_screen(look()), Text("\nq to quit", style="dim")), refresh=True)
+            if wants_to_quit(_SECONDS):
+                return
+
+
+@contextlib.contextmanager
+def _keyboard() -> Iterator[Callable[[float], bool | None]]:
+    """Gives a function that waits so long for a key."""
+    if not os.isatty(0):
+        yield time.sleep
+        return
+    before = termios.tcgetattr(0)
+    try:
+        tty.setcbreak(0)
+        yield lambda seconds: bool(select.select([0], [], [], seconds)[0]) and os.read(0, 1) in b"qQ\x04"
+    finally:
+        with contextlib.suppress(termios.error):  # the terminal has gone
+            termios.tcsetattr(0, termios.TCSADRAIN, before)
+
+
+def _screen(overview: Overview) -> Group:
+    parts: list[RenderableType] = []
+    for card in overview.cards:
+        parts += [""] * bool(parts) + list(_card(card))
+    if not overview.cards:
+        parts.append("No process is using the pool.")
+    return Group(*parts, *(Text(f"Note: {printable(note)}", style="yellow") for note in overview.notes))
+
+
+def _card(card: Card) -> Iterator[RenderableType]:
+    title = Table.grid(expand=True, padding=(0, 1))
+    title.width = _width()
+    title.add_column(style="bold", no_wrap=True, ratio=1, overflow="crop")
+    title.add_column(justify="right")
+    title.add_row(
+        Text(f"Card {card.device}: {printable(card.name)}"), f"{_size(card.used)} of {_size(card.total)}"
+    )
+    yield title
+    if card.total:
+        yield _bar(card, card.total)
+    titles = [
+        Text(name, style=_PARTS.get(name, ("", ""))[1]) for name in ("In use", "Unused", "Outside", "Asleep")
+    ]
+    yield _row(["PID", "Program", "State", *titles], style="bold")
+    for process in card.processes:
+        yield from _process(process)
+
+
+def _bar(card: Card, total: int) -> Text:
+    in_use = sum(process.in_use or 0 for process in card.processes)
+    reserved = sum(process.reserved or 0 for process in card.processes)
+    bar = Text(no_wrap=True)
+    for (name, (character, style)), end in zip(
+        _PARTS.items(), [in_use, reserved, card.used or 0, total], strict=True
+    ):
+        length = round(_width() * min(end, total) / total) - len(bar)
+        bar.append((_PLAIN[name] if stdout.options.ascii_only else character) * length, style)
+    return bar
+
+
+def _process(process: Process) -> Iterator[RenderableType]:
+    figures = [process.in_use, process.unused, process.outside, process.asleep]
+    name = Text(_writable(process.name or "?"))
+    yield _row([str(process.pid or "?"), name, process.state, *map(_size, figures)])
+    if process.by_library:
+        libraries = ", ".join(f"{name} {_size(nbytes)}" for name, nbytes in largest_first(process.by_library))
+        line = Text(
+            " " * (_PID_WIDTH + 4) + _writable(libraries), style="dim", no_wrap=True, overflow=_overflow()
+        )
+        yield line
+
+
+def _row(cells: list[RenderableType], style: str = "") -> Table:
+    """Rows are tables of their own, so that a process's libraries can run under all of its columns."""
+    row = Table.grid(padding=(0, 2), expand=True)
+    row.width = _width()
+    row.add_column(justify="right", width=_PID_WIDTH, no_wrap=True, overflow="crop")
+    row.add_column(ratio=1, no_wrap=True, overflow=_overflow())
+    row.add_column(width=9, no_wrap=True, overflow="crop")
+    for _ in cells[3:]:
+        row.add_column(justify="right", width=8, no_wrap=True, overflow=_overflow())
+    row.add_row(*cells, style=style)
+    return row
+
+
+def _width() -> int:
+    return min(stdout.width, _WIDEST)
+
+
+def _overflow() -> OverflowMethod:
+    return "crop" if stdout.options.ascii_only else "ellipsis"
+
+
+def _writable(text: str) -> str:
+    return printable(text).encode(stdout.encoding, "replace").decode(stdout.encoding)
+
+
+def _size(nbytes: int | None) -> str:
+    """In at most eight characters."""
+    if not nbytes:
+        return "-" if nbytes is None else "0"
+    number, unit = _core.format_size(min(nbytes, 2**63)).split()
+    value = float(number)
+    return f"{value:.{0 if value >= 99.95 or unit == 'B' else 1}f} {unit}"

@@ -1,0 +1,28 @@
+"""What install() does about the other processes on the card."""
+
+from vrampool import _core
+from vrampool._base.arguments import describe, to_seconds
+from vrampool._base.errors import BadType, Error
+
+
+def check_choices(share: object, sleep_when_idle: object = None) -> None:
+    if not isinstance(share, bool):
+        raise BadType(f"share must be True or False, not {describe(share)}")
+    if sleep_when_idle is not None:
+        to_seconds(sleep_when_idle, "sleep_when_idle")
+
+
+def join(share: bool, sleep_when_idle: float | None) -> str | None:
+    """Returns why this process will run alone, if it will though it was not told to."""
+    _core.neighbours.join(
+        share, None if sleep_when_idle is None else to_seconds(sleep_when_idle, "sleep_when_idle")
+    )
+    return obstacle(may_create=share or sleep_when_idle is not None)
+
+
+def obstacle(may_create: bool) -> str | None:
+    try:
+        _core.neighbours.check_folder(may_create)
+    except Error as error:
+        return str(error)
+    return None

@@ -1,0 +1,59 @@
+"""The cards as the driver's management library sees them, with every process of every user."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from vrampool._base.errors import Error
+
+
+class Card(NamedTuple):
+    number: int  # as nvidia-smi has it
+    uuid: str
+    name: str
+    used: int | None
+    total: int | None
+    users: list[tuple[int, int | None]]  # each process's id, and its bytes where the driver tells
+
+
+def cards() -> list[Card]:
+    """Raises Error if NVML can't be used. Starts no CUDA context."""
+    try:
+        import pynvml
+    except ImportError as error:
+        raise Error(f"{error}: pip install nvidia-ml-py") from None
+    try:
+        pynvml.nvmlInit()
+        try:
+            return list(_cards(pynvml))
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        raise Error(str(error)) from None
+
+
+def _cards(nvml: Any) -> Iterator[Card]:
+    for number in range(nvml.nvmlDeviceGetCount()):
+        # A container may be denied a card, and an integrated one has no figures.
+        try:
+            handle = nvml.nvmlDeviceGetHandleByIndex(number)
+            uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
+        except nvml.NVMLError:
+            continue
+        used = total = None
+        with contextlib.suppress(nvml.NVMLError):
+            memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+            used, total = memory.used, memory.total
+        computing, drawing = (
+            _users(nvml, ask, handle)
+            for ask in (nvml.nvmlDeviceGetComputeRunningProcesses, nvml.nvmlDeviceGetGraphicsRunningProcesses)
+        )
+        users = computing + [user for user in drawing if user[0] not in dict(computing)]
+        yield Card(number, uuid, name, used, total, users)
+
+
+def _users(nvml: Any, ask: Any, handle: object) -> list[tuple[int, int | None]]:
+    try:
+        return [(user.pid, user.usedGpuMemory) for user in ask(handle)]
+    except nvml.NVMLError:
+        return []

@@ -1,0 +1,100 @@
+"""`vrampool top`, `trim`, `sleep` and `wake`."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import MIB
+from support.children import held
+from support.neighbours import all_are_intact, command, hoard, keep, top
+
+import vrampool
+from vrampool import _core
+from vrampool._neighbours import nvml, overview
+from vrampool._pool.buffer import Buffer
+
+
+def keep_as(library):
+    held[library] = Buffer(_core.pool(_core.Kind.device, 0), MIB, None, _core.owner(library))
+
+
+def test_json_has_a_row_for_each_process(start):
+    busy, sleeper = start(), start(sleep_when_idle=5)
+    busy(keep, 8 * MIB), busy(hoard, 16 * MIB), sleeper(keep, 12 * MIB), sleeper(vrampool.sleep)
+    keys = ["device", "reserved", "in_use", "asleep", "by_library", "state"]
+    assert {pid: [row[key] for key in keys] for pid, row in top().items()} == {
+        busy.pid: [0, 24 * MIB, 8 * MIB, 0, {"python": 8 * MIB}, "pooled"],
+        sleeper.pid: [0, 0, 0, 12 * MIB, {}, "asleep"],
+    }
+
+
+def test_off_a_terminal_it_prints_once_in_80_columns_and_names_stay_text(start):
+    program = start()
+    for name in ["[bold red]x[/]", "a\x9b2Jb", *(f"a_library_with_a_long_name_{at}.so" for at in range(4))]:
+        program(keep_as, name)
+    text = command("top", COLUMNS="80").stdout
+    assert f"{program.pid}" in text
+    assert "[bold red]x[/]" in text
+    assert not {"\x1b", "\x9b"} & set(text)
+    assert max(map(len, text.splitlines())) <= 80
+
+
+def test_on_a_terminal_it_stays_until_q(start):
+    program = start()
+    terminal, its_end = pty.openpty()
+    words, variables = [sys.executable, "-m", "vrampool", "top"], os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(words, stdin=its_end, stdout=its_end, env=variables) as viewer:
+        os.close(its_end)
+        seen = b""
+        while seen.count(str(program.pid).encode()) < 2:
+            seen += os.read(terminal, 65536)
+        os.write(terminal, b"q")
+    os.close(terminal)
+    assert viewer.returncode == 0
+
+
+def test_processes_without_the_pool_come_from_nvml(start, monkeypatch):
+    program = start()
+    program(keep, 8 * MIB)
+    uuid = top()[program.pid]["uuid"]
+    users = [(program.pid, 10 * MIB), (os.getpid(), 50 * MIB)]
+    monkeypatch.setattr(nvml, "cards", lambda: [nvml.Card(3, uuid, "A card", 60 * MIB, 200 * MIB, users)])
+    monkeypatch.setattr(_core, "is_simulated", lambda: False)
+    (card,) = overview.look().cards
+    assert [(each.pid, each.device, each.reserved, each.outside) for each in card.processes] == [
+        (os.getpid(), 3, None, 50 * MIB),
+        (program.pid, 3, 8 * MIB, 2 * MIB),
+    ]
+
+
+def test_trim_sleep_and_wake_act_on_a_process_that_does_not_share(start):
+    program = start()
+    program(keep, 8 * MIB), program(hoard, 16 * MIB)
+    for word, reserved, asleep in [("trim", 8, 0), ("sleep", 0, 8), ("wake", 8, 0)]:
+        assert command(word, program.pid).returncode == 0
+        stats = program(vrampool.stats)
+        assert (stats.reserved, stats.asleep) == (reserved * MIB, asleep * MIB)
+    assert program(all_are_intact)
+
+
+@pytest.mark.parametrize("word", ["trim", "sleep", "wake"])
+def test_a_process_that_cannot_be_reached_gets_one_line(start, word):
+    dead, stopped = start(), start()
+    dead.kill()
+    os.kill(stopped.pid, signal.SIGSTOP)
+    for pid, cause in [
+        (dead.pid, "no process"),
+        (os.getpid(), "no socket"),
+        (stopped.pid, "does not answer"),
+    ]:
+        result = command(word, pid)
+        assert (result.returncode, result.stderr.count("\n"), cause in result.stderr) == (1, 1, True), result
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can play another user")
+def test_another_users_process_gets_one_line(folder):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, user=65534) as foreign:
+        assert f"process {foreign.pid} is another user's" in command("trim", foreign.pid).stderr

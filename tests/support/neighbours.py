@@ -1,0 +1,48 @@
+"""What a child does as a neighbour, and the command line that acts on it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import vrampool
+from support.children import eventually, held
+from support.sleep_suite import filled, is_intact
+from vrampool import _core
+
+
+def join(options):
+    vrampool.install(**options)
+    vrampool.pool().allocate(1).free()
+    return os.getpid()
+
+
+def keep(size, seed=0):
+    held[seed] = filled(vrampool.pool(), size, seed)
+
+
+def all_are_intact():
+    return all(is_intact(buffer, seed) for seed, buffer in held.items())
+
+
+def hoard(size):
+    vrampool.pool().allocate(size).free()
+
+
+def await_offer(pid):
+    """Until its last peak is a second old."""
+    eventually(lambda: any(call.pid == pid and call.cards[0].spare for call in _core.neighbours.survey()))
+
+
+def command(*words, **variables):
+    return subprocess.run(
+        [sys.executable, "-m", "vrampool", *map(str, words)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+
+
+def top():
+    return {row["pid"]: row for row in json.loads(command("top", "--json").stdout)}
