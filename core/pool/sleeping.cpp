@@ -71,13 +71,18 @@ bool Pool::begin_sleep(Region& region) {
   // Large enough for a copy's full speed, and small enough that the first and last steps take little time.
   size_t most = 4 * setting_.page_rules.largest_page.back();
   std::vector<Batch> batches;
-  if (PageSupply* pages = region.arena.pages())
+  PageSupply* pages = region.arena.pages();
+  auto is_home = [&](const Batch& batch) { return !pages->is_in_host_zone(batch.pages[0].start); };
+  if (pages)
     for (Span page : pages->pages_in_use(lent)) {
-      if (batches.empty() || batches.back().size + page.size > most) batches.emplace_back();
+      if (batches.empty() || batches.back().size + page.size > most ||
+          is_home(batches.back()) == pages->is_in_host_zone(page.start))
+        batches.emplace_back();
       Batch& batch = batches.back();
       batch.pages.push_back(page);
       batch.offsets.push_back(std::exchange(batch.size, batch.size + page.size));
     }
+  std::ranges::stable_partition(batches, is_home);  // those that wake first get the room on the card
   region.batches = std::move(batches);
   region.state = State::moving;
   note_unusual();

@@ -33,6 +33,7 @@ class PageSupply final : public Supply {
   size_t page_count() const { return pages_.count(); }
   bool has_page(Address start) const { return pages_.has_page(start); }
   bool is_vacated(Address page) const { return pages_.is_vacated(page); }
+  bool is_in_host_zone(Address page) const { return pages_.is_in_host_zone(page); }
   bool has_host_zone() const { return pages_.has_host_zone(); }
   // Both are all or none, and pass over the pages that are so already.
   void vacate(std::span<const Span> pages);

@@ -27,6 +27,7 @@ class Pages {
   size_t host_bytes() const { return host_bytes_; }
   size_t capacity() const { return capacity_; }  // of the card
   bool is_home(Address address) const;
+  bool is_in_host_zone(Address page) const { return page - home_.start >= home_.size; }
   bool has_host_zone() const { return !host_homes_.empty(); }
   size_t count() const { return pages_.size(); }
   bool has_page(Address start) const { return pages_.contains(start); }

@@ -182,7 +182,8 @@ def test_unchanged_programs_take_turns_under_vrampool_run(folder, tmp_path):
     script.write_text(
         "import subprocess, sys, vrampool\n"
         "kept = vrampool.pool().allocate('120MiB'); kept.write(b'kept')\n"
-        "subprocess.run([sys.executable, '-c', 'import vrampool; vrampool.pool().allocate(120 << 20)'], check=1)\n"
+        "inner = 'import vrampool; vrampool.pool().allocate(120 << 20)'\n"
+        "subprocess.run([sys.executable, '-c', inner], check=True)\n"
         "print(vrampool.stats().asleep >> 20, kept.read(4))\n"
     )
     assert command("run", "--sleep-when-idle", 0, script).stdout == "120 b'kept'\n"

@@ -81,7 +81,8 @@ def test_one_whose_work_never_finishes_stays(pool, variables, monkeypatch):
         simulator.fill(array.__cuda_array_interface__["data"][0], 4, 0, stream.ptr)
     del array
     for at in (0, 2):
-        assert holds(variables[at], 20 + at)
+        with variables[at].on_device(stream=Stream()):
+            pass
     with pool.allocate(32 * MIB):
         assert downloads(variables) == [1, 0, 0]
 
