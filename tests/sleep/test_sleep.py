@@ -16,6 +16,9 @@ import vrampool
 from vrampool import _core
 from vrampool._sharing import borrower, lender
 
+# A region, once named, stays in the statistics.
+pytestmark = pytest.mark.new_process
+
 
 def test_a_sleep_waits_for_running_work_or_gives_up_with_nothing_changed(pool):
     stream = Stream(held=True)

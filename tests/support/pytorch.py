@@ -3,6 +3,7 @@
 import ctypes
 
 import vrampool
+from support.children import held
 
 
 def take(torch, size):
@@ -59,3 +60,12 @@ def branching_step(torch):
 
     compiled = torch.compile(step, mode="reduce-overhead")
     return compare
+
+
+def keep_tensor(tensor):
+    """For a child."""
+    held["tensor"] = tensor
+
+
+def sum_of_kept():
+    return held["tensor"].sum().item()

@@ -1,7 +1,7 @@
 """An import may take the driver's addresses before the watch is there. Its status must tell the truth."""
 
 import pytest
-from launching import needs, run
+from support.launching import needs, run
 
 # With no adapter, each sets `is_seen` by whether the library's own call to the driver reached the watch.
 PROBES = {

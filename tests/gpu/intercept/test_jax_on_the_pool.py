@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from launching import answer_of, needs, run
+from support.launching import answer_of, needs, run
 
 pytestmark = needs("jax")
 

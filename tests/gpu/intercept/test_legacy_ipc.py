@@ -1,6 +1,6 @@
 """Legacy IPC handles to the pool's mapped pages, for which the driver has none."""
 
-from launching import needs, run
+from support.launching import needs, run
 
 # `receive` runs code in another process, which has the sender's `handle` as bytes.
 SENDER = """

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from launching import PROGRAMS, answer_of, launch, needs, run
 from support import MIB
+from support.launching import PROGRAMS, answer_of, launch, needs, run
 
 NATIVE = """
 import json, runpy

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from launching import launch, needs, python, run
+from support.launching import launch, needs, python, run
 
 
 @needs("torch")

@@ -4,8 +4,8 @@ import json
 import re
 
 import pytest
-from launching import ROOT, VRAMPOOL_RUN, launch, run
 from support.building import output_of
+from support.launching import ROOT, VRAMPOOL_RUN, launch, run
 
 
 @pytest.mark.parametrize("plain_library", ["static", "shared"], indirect=True)

@@ -5,7 +5,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from launching import PROGRAMS, VRAMPOOL_RUN, answer_of, launch, needs, run
+from support.launching import PROGRAMS, VRAMPOOL_RUN, answer_of, launch, needs, run
 
 pytestmark = needs("torch")
 

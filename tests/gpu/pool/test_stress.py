@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.launching import needs
 
 
+@needs("jax")
 @pytest.mark.alone
 def test_eight_threads_near_the_limit_see_no_wrong_word_and_never_run_out():
     script = Path(__file__).with_name("stress.py")
@@ -15,6 +17,6 @@ def test_eight_threads_near_the_limit_see_no_wrong_word_and_never_run_out():
     assert result.returncode == 0, result.stderr
     findings = json.loads(result.stdout)
     assert findings["wrong_words"] == 0
-    assert findings["blocks"] > 0
+    assert min(findings["blocks"], findings["blocks_beside_endless_stream"], findings["sleeps"]) > 0
     assert findings["limit_over_peak"] < 1.06
     assert findings["heap_mib"][-1] - findings["heap_mib"][4] < 16

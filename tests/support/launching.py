@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[3]
-PROGRAMS = Path(__file__).resolve().with_name("programs")
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = ROOT / "tests/gpu/intercept/programs"
 VRAMPOOL_RUN = (sys.executable, "-m", "vrampool", "run")
 # These would choose an allocator for a library, or keep it off the GPU.
 NOT_INHERITED = ("XLA_PYTHON_CLIENT_", "JAX_PLATFORMS", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")

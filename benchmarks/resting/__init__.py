@@ -1,0 +1,1 @@
+"""Programs that sleep, overflow, or share the card."""
