@@ -21,7 +21,7 @@ import numpy.ma  # noqa: F401 (or NumPy would import it again in each process)
 from campaign import run_for
 
 import vrampool
-from vrampool._trace import snapshot, source
+from vrampool._trace.formats import snapshot, source
 from vrampool._trace.model import KINDS, Skipped, TraceError, no_progress
 from vrampool._trace.read import read_trace
 from vrampool._trace.replay import replay_history

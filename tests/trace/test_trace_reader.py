@@ -4,7 +4,7 @@ import zlib
 import pytest
 from support.traces import MIB, RECORDED, RMM_LOG, save
 
-from vrampool._trace import source
+from vrampool._trace.formats import source
 from vrampool._trace.model import Skipped, TraceError
 from vrampool._trace.read import read_trace
 

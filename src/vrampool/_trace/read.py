@@ -5,11 +5,11 @@ import re
 import zlib
 from pathlib import Path
 
+from vrampool._trace.formats.snapshot import read_snapshot
+from vrampool._trace.formats.source import Source
+from vrampool._trace.formats.table import read_table
 from vrampool._trace.model import Format, Progress, Trace, TraceError, no_progress
 from vrampool._trace.pairing import BadRow
-from vrampool._trace.snapshot import read_snapshot
-from vrampool._trace.source import Source
-from vrampool._trace.table import read_table
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _OTHER_ARCHIVES = {b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"BZh9": "bzip2", b"\x28\xb5\x2f\xfd": "zstd"}

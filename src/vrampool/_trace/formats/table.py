@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vrampool._trace import fields
-from vrampool._trace.fields import BadField, Spellings
+from vrampool._trace.formats import fields
+from vrampool._trace.formats.fields import BadField, Spellings
+from vrampool._trace.formats.source import MAX_ROW_CHARACTERS, Lines, Source
 from vrampool._trace.model import Format, Labels, Seconds, Trace, TraceError
 from vrampool._trace.pairing import FREE, BadRow, Rows, ShortSize, make_trace
-from vrampool._trace.source import MAX_ROW_CHARACTERS, Lines, Source
 
 MAX_HEADER_ROW = 100
 UNNAMED_LIBRARY = "trace"

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import numpy as np
 
 from vrampool._trace.child import ChildDied, run_in_child
+from vrampool._trace.formats.source import Source
 from vrampool._trace.model import Format, Labels, Progress, Trace, TraceError, counted
 from vrampool._trace.pairing import (
     ALLOCATE,
@@ -26,7 +27,6 @@ from vrampool._trace.pairing import (
     Rows,
     make_trace,
 )
-from vrampool._trace.source import Source
 
 _SEGMENT_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 # A block counts as freed when the program lets go of it, not when its streams finish.
