@@ -12,7 +12,8 @@ from vrampool import _core
 from vrampool._cli.output import fail, say, stdout
 from vrampool._cli.progress import shown_progress
 from vrampool._cli.traces import TracePath, say_what_was_left_out
-from vrampool._trace.model import KINDS, History, Trace, TraceError, counted
+from vrampool._trace.address_limit import limit_in_the_way, naming_host_shortage
+from vrampool._trace.model import KINDS, Format, History, Trace, TraceError, counted
 from vrampool._trace.read import read_trace
 from vrampool._trace.replay import DoesNotFit, Replay, replay_history
 from vrampool._trace.simulate import find_smallest_limit, simulate
@@ -43,18 +44,21 @@ def replay(
     if smallest_limit and limit is not None:
         fail("--smallest-limit tries limits of its own, so leave out --limit")
     try:
-        with shown_progress() as progress:
-            trace = read_trace(path, progress)
-        say_what_was_left_out(trace)
-        history = trace.choose(kind, device)
-        _say_which_pool(trace, history)
-        figures = _search(history, passes) if smallest_limit else _replay(history, passes, limit)
-    except (TraceError, vrampool.Error) as error:
+        with naming_host_shortage(path):
+            with shown_progress() as progress:
+                trace = read_trace(path, progress)
+            say_what_was_left_out(trace)
+            history = trace.choose(kind, device)
+            _say_which_pool(trace, history)
+            figures = _search(history, passes) if smallest_limit else _replay(history, passes, limit)
+    except TraceError as error:
         fail(str(error))
+    except vrampool.Error as error:  # CUDA itself does not start with too few addresses
+        fail("; ".join(filter(None, [str(error), limit_in_the_way()])))
     if as_json:
         print(json.dumps(figures))
     else:
-        stdout.print(_replay_table(figures))
+        stdout.print(_replay_table(figures, trace.format))
 
 
 def _say_which_pool(trace: Trace, chosen: History) -> None:
@@ -101,12 +105,16 @@ def _search(history: History, passes: int) -> dict[str, Any]:
 
 
 def _figures(history: History, result: Replay) -> dict[str, Any]:
+    if result.caveat:
+        say(f"warning: {result.caveat}", "yellow")
+    recorded = history.recorded_peak_reserved
     return {
         "backend": result.backend,
         "allocations": len(history.sizes),
         "peak_live": history.peak_live,
         "peak_reserved": result.peak_reserved,
         "driver_calls": result.driver_calls,
+        **({} if recorded is None else {"recorded_peak_reserved": recorded}),
     }
 
 
@@ -128,7 +136,7 @@ def _set_limit(pool: vrampool.Pool, limit: str) -> None:
         fail(f"--limit: {error}")
 
 
-def _replay_table(figures: dict[str, Any]) -> Table:
+def _replay_table(figures: dict[str, Any], format: Format) -> Table:
     live = figures["peak_live"]
 
     def beside_live(size: int) -> str:
@@ -139,7 +147,13 @@ def _replay_table(figures: dict[str, Any]) -> Table:
     table.add_row("Backend", figures["backend"])
     table.add_row("Allocations per pass", f"{figures['allocations']:,}")
     table.add_row("Peak live", _core.format_size(live))
-    table.add_row("Peak reserved", beside_live(figures["peak_reserved"]))
+    if (recorded := figures.get("recorded_peak_reserved")) is None:
+        table.add_row("Peak reserved", beside_live(figures["peak_reserved"]))
+    else:
+        by_pytorch = format is Format.SNAPSHOT
+        then, now = ("by PyTorch", "by vrampool") if by_pytorch else ("when recorded", "in this replay")
+        table.add_row(f"Peak reserved {then}", beside_live(recorded))
+        table.add_row(f"Peak reserved {now}", beside_live(figures["peak_reserved"]))
     table.add_row("Driver calls per pass", ", ".join(map(str, figures["driver_calls"])))
     if (smallest := figures.get("smallest_limit")) is not None:
         table.add_row("Smallest limit", f"{beside_live(smallest)}: --limit {smallest >> 20}MiB")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vrampool import _core
 from vrampool._base.errors import BadType, BadValue, Error
+from vrampool._base.files import replacing
 
 
 def split_for_process(path: Path) -> tuple[str, str]:
@@ -28,18 +29,14 @@ def compress_if_named_so(path: Path) -> None:
     """Only at the end, so that a crash leaves plain rows, which are read whatever the file's name."""
     if path.suffix != ".gz" or not path.is_file():
         return
-    packed = path.with_name(f"{path.name}.{os.getpid()}.part")
     try:
         with path.open("rb") as rows:
             if rows.peek(2).startswith(b"\x1f\x8b"):  # by its own process
                 return
-            with gzip.open(packed, "wb", compresslevel=3) as file:
-                shutil.copyfileobj(rows, file)
-        packed.replace(path)
+            with replacing(path) as file, gzip.GzipFile(path.name, "wb", 3, file) as packed:
+                shutil.copyfileobj(rows, packed)
     except OSError as error:
         raise Error(f"the trace {path} is whole, but could not be compressed: {error}") from None
-    finally:
-        packed.unlink(missing_ok=True)
 
 
 class Recording:

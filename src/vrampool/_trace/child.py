@@ -21,7 +21,7 @@ class ChildDied(Exception):
 def run_in_child(
     function: Callable[..., _Result], *arguments: object, progress: Progress, variables: Mapping[str, str]
 ) -> _Result:
-    """Returns function(*arguments, progress), or raises its TraceError.
+    """Returns function(*arguments, progress), or raises its TraceError or MemoryError.
 
     Of vrampool's own environment variables, the child has only those given.
     """
@@ -37,7 +37,8 @@ def run_in_child(
             stdout=subprocess.PIPE,
             stderr=errors,
             cwd="/",
-            env={**inherited, **variables, "PYTHONPATH": search_path},
+            # NumPy would start a thread for each core, and each takes addresses that a limit counts.
+            env={**inherited, **variables, "PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"},
         ) as child:
             try:
                 result: _Result = _receive(child, progress)
@@ -73,6 +74,8 @@ def _serve() -> None:
         _send("result", function(*arguments, lambda stage, done: _send("progress", (stage, done))))
     except TraceError as error:
         _send("error", error)
+    except MemoryError:
+        _send("error", MemoryError())
 
 
 if __name__ == "__main__":

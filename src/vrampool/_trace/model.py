@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 KINDS = ("device", "pinned", "managed")
+# A program that retries in a loop can fail millions of times.
+MOST_FAILURES = 100
 
 Integers = NDArray[np.int64]
 Seconds = NDArray[np.float64]
@@ -98,8 +100,14 @@ class Failure(NamedTuple):
     """A request that the traced program was refused."""
 
     row: int
+    time: float
+    # How many events, and how many changes in reserved bytes, precede it.
+    position: int
+    reserved_changes: int
     # 0 if it was absurd or unreadable.
     size: int
+    library: str
+    line: str
     live: int
 
 
@@ -121,7 +129,9 @@ class History:
     libraries: Labels[str]
     lines: Labels[str]
     reserved: Reserved
-    last_failure: Failure | None
+    # The last MOST_FAILURES of `failure_count`, in order.
+    failures: list[Failure]
+    failure_count: int
 
     def blocks(self) -> Integers:
         """By event."""
@@ -135,6 +145,10 @@ class History:
     def peak_live(self) -> int:
         return int(self.changes().cumsum().max(initial=0))
 
+    @property
+    def recorded_peak_reserved(self) -> int | None:
+        return int(self.reserved.totals.max()) if len(self.reserved.totals) else None
+
     def error_at(self, block: int, cause: str) -> TraceError:
         return TraceError(self.path, self.format.name_row(int(self.rows[block])), cause)
 
@@ -145,6 +159,8 @@ class Trace:
     format: Format
     # Those with allocations, by kind and device. A trace with none has one empty history.
     pools: list[History]
+    # Those that refused a request, which may have been their first.
+    failed_pools: list[History]
     skipped: dict[Skipped, int]
     warnings: list[str]
 

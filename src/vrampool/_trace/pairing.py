@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from vrampool import _core
 from vrampool._trace.model import (
     KINDS,
+    MOST_FAILURES,
     Failure,
     Format,
     History,
@@ -83,13 +84,11 @@ def make_trace(path: Path, format: Format, rows: Rows, warnings: list[str], unkn
             raise
     used = [history for history in histories if len(history.events)]
     counts = {why: skipped[why] for why in Skipped if skipped[why]}
-    failures = [
-        _describe_failure(history, history.last_failure, len(histories) > 1)
-        for history in histories
-        if history.last_failure
-    ]
+    failed = [history for history in histories if history.failures]
+    # A program may survive the earlier ones.
+    failures = [_describe_failure(history, history.failures[-1], len(histories) > 1) for history in failed]
     warnings = warnings + failures + ([] if used else ["has no allocations"])
-    return Trace(path, format, used or histories[:1], counts, warnings)
+    return Trace(path, format, used or histories[:1], failed, counts, warnings)
 
 
 def _describe_failure(history: History, failure: Failure, name_pool: bool) -> str:
@@ -168,10 +167,21 @@ def _make_history(
     too_much = np.flatnonzero(live > _MAX_LIVE_BYTES)
     if len(too_much):
         raise BadRow(int(rows.numbers[too_much[0]]), "more bytes are live than any address space holds")
-    failure = None
-    if failed.any():
-        last = np.flatnonzero(failed)[-1]  # a program may survive earlier ones
-        failure = Failure(int(rows.numbers[last]), int(sizes[last]), int(live[last]))
+    positions = np.cumsum(kept)
+    reserved_at = np.flatnonzero(reserves)
+    failures = [
+        Failure(
+            row=int(rows.numbers[index]),
+            time=float(times[index]),
+            position=int(positions[index]),
+            reserved_changes=int(np.searchsorted(reserved_at, index)),
+            size=int(sizes[index]),
+            library=rows.libraries[index],
+            line=rows.lines[index],
+            live=int(live[index]),
+        )
+        for index in np.flatnonzero(failed)[-MOST_FAILURES:].tolist()
+    ]
     return History(
         path,
         format,
@@ -183,8 +193,9 @@ def _make_history(
         streams=rows.streams.take(allocates),
         libraries=rows.libraries.take(allocates),
         lines=rows.lines.take(allocates),
-        reserved=Reserved(np.cumsum(kept)[reserves], times[reserves], sizes[reserves]),
-        last_failure=failure,
+        reserved=Reserved(positions[reserves], times[reserves], sizes[reserves]),
+        failures=failures,
+        failure_count=int(failed.sum()),
     )
 
 

@@ -1,17 +1,16 @@
 """Reads a trace in any format, plain or gzipped. The content tells which it is."""
 
+import errno
 import gzip
-import re
 import zlib
 from pathlib import Path
 
-from vrampool._trace.formats.snapshot import read_snapshot
+from vrampool._trace.formats.snapshot import is_snapshot, read_snapshot
 from vrampool._trace.formats.source import Source
 from vrampool._trace.formats.table import read_table
 from vrampool._trace.model import Format, Progress, Trace, TraceError, no_progress
 from vrampool._trace.pairing import BadRow
 
-_PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _OTHER_ARCHIVES = {b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"BZh9": "bzip2", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
@@ -23,11 +22,13 @@ def read_trace(path: Path, progress: Progress = no_progress) -> Trace:
     except (gzip.BadGzipFile, zlib.error) as error:
         raise TraceError(path, None, f"the gzip data is damaged: {error}") from None
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise MemoryError from None
         raise TraceError(path, None, f"can't be read: {error.strerror or error}") from None
 
 
 def _read(source: Source, progress: Progress) -> Trace:
-    if _PICKLE.match(source.start):
+    if is_snapshot(source):
         return read_snapshot(source, progress)
     for magic, name in _OTHER_ARCHIVES.items():
         if source.start.startswith(magic):

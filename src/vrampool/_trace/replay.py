@@ -6,9 +6,12 @@ import numpy as np
 
 import vrampool
 from vrampool import _core
+from vrampool._trace.address_limit import limit_in_the_way, out_of_addresses
 from vrampool._trace.model import History, Progress, Reserved, TraceError
 
 _EVENTS_PER_UPDATE = 1 << 14
+# The pool rounds a small request up to a slab, and aligns it.
+_ADDRESSES_TO_GROW = 256 << 20
 
 
 class DoesNotFit(TraceError):
@@ -22,12 +25,15 @@ class Replay:
     driver_calls: list[int]
     # In the first pass.
     reserved: Reserved
+    # Why the figures are not those of an ordinary process, if they are not.
+    caveat: str | None
 
 
 def replay_history(history: History, passes: int, progress: Progress) -> Replay:
     """Uses this process's pool of the history's kind, on the current device."""
     pool = vrampool.pool(history.pool.kind)
     server = _Server(history, pool._native)
+    caveat = _why_unlike_others(history, pool._native)
     pool.reset_peaks()
     driver_calls, reserved = [], []
     for number in range(passes):
@@ -35,7 +41,14 @@ def replay_history(history: History, passes: int, progress: Progress) -> Replay:
         before = pool._native.driver_calls
         reserved.append(server.serve_pass(number, passes, progress))
         driver_calls.append(pool._native.driver_calls - before)
-    return Replay(_core.backend(), pool.stats().peak_reserved, driver_calls, reserved[0])
+    return Replay(_core.backend(), pool.stats().peak_reserved, driver_calls, reserved[0], caveat)
+
+
+def _why_unlike_others(history: History, pool: _core.Pool) -> str | None:
+    limit = limit_in_the_way()
+    if limit and history.pool.kind == "device" and pool.maps_pages and not _core.plan_pages(pool.device).addresses:
+        return f"{limit}, which is too few to map pages; the replay used slabs, which reserve more"
+    return None
 
 
 class _Server:
@@ -55,6 +68,14 @@ class _Server:
         except ValueError as error:
             block = int(np.argmax(libraries.codes == code))
             raise self._history.error_at(block, f"its Library can't be counted: {error}") from None
+
+    def _refusal(self, block: int, which_pass: str, error: Exception) -> TraceError:
+        size = int(self._history.sizes[block])
+        request = f"the request for {size:,} bytes does not fit{which_pass}"
+        # No DoesNotFit: more memory would not help, so the search for the smallest limit must stop.
+        if limit := limit_in_the_way(2 * size + _ADDRESSES_TO_GROW):
+            return self._history.error_at(block, f"{request}: {out_of_addresses(limit)}")
+        return DoesNotFit(*self._history.error_at(block, f"{request}: {error}").args)
 
     def serve_pass(self, number: int, passes: int, progress: Progress) -> Reserved:
         history, pool, streams, owners = self._history, self._pool, self._streams, self._owners
@@ -78,8 +99,7 @@ class _Server:
                         pointers[block] = allocate(sizes[block], stream, False, owner)
                     except (vrampool.OutOfMemoryError, ValueError) as error:
                         which_pass = f" in pass {number + 1}" if passes > 1 else ""
-                        cause = f"the request for {sizes[block]:,} bytes does not fit{which_pass}: {error}"
-                        raise DoesNotFit(*history.error_at(block, cause).args) from None
+                        raise self._refusal(block, which_pass, error) from None
                     if pool.reserved != reserved:
                         totals[block] = reserved = pool.reserved
         finally:

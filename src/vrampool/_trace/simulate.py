@@ -8,6 +8,7 @@ from bisect import bisect_left
 
 import vrampool
 from vrampool import _core
+from vrampool._trace.address_limit import limit_in_the_way, out_of_addresses
 from vrampool._trace.child import ChildDied, run_in_child
 from vrampool._trace.model import History, Progress, TraceError
 from vrampool._trace.replay import DoesNotFit, Replay, replay_history
@@ -29,7 +30,8 @@ def simulate(history: History, passes: int, limit: int | None, progress: Progres
     try:
         return run_in_child(_replay_under, history, passes, limit, progress=progress, variables=variables)
     except ChildDied as death:
-        raise TraceError(history.path, None, f"the simulated replay ended with {death}") from None
+        advice = f": {out_of_addresses(ulimit)}" if (ulimit := limit_in_the_way()) else ""
+        raise TraceError(history.path, None, f"the simulated replay ended with {death}{advice}") from None
 
 
 def _replay_under(history: History, passes: int, limit: int | None, progress: Progress) -> Replay:

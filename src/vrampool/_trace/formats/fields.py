@@ -6,7 +6,7 @@ Traces run to millions of rows, so each column of a batch is first tried in one 
 import math
 import re
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import repeat
 from typing import Generic, TypeVar
@@ -16,7 +16,7 @@ import numpy as np
 from vrampool._trace.model import KINDS, Seconds
 from vrampool._trace.pairing import ALLOCATE, BLANK, FAILURE, FREE, MAX_DEVICES, MAX_REQUEST_BYTES, RESERVED
 
-_ACTIONS = {"allocate": ALLOCATE, "free": FREE, "allocate failure": FAILURE, "reserved": RESERVED}
+ACTIONS = {"allocate": ALLOCATE, "free": FREE, "allocate failure": FAILURE, "reserved": RESERVED}
 _NULL_SPELLINGS = ("(nil)", "nil", "null", "nullptr", "0.0", "0,0")
 # Spreadsheets and data frames write 1024 as 1024.0, 1,024 or 1 024. Only 1,000 and 1.000 read both ways.
 _WHOLE_DECIMAL = re.compile(r"(\d{1,19})[.,]00?")
@@ -24,6 +24,8 @@ _GROUPED_DIGITS = re.compile(r"(?!\d+[.,]000$)[1-9]\d{0,2}([,.'\s])\d{3}(?:\1\d{
 _DEVICE = re.compile(r"(?:cuda:)?(-1|\d{1,3})(?:[.,]00?)?", re.IGNORECASE)
 # Early versions of RMM put a colon before the microseconds.
 _CLOCK = re.compile(r"(?:(?:(\d{1,9}):)?(\d{1,9}):)?(\d{1,12})(?:[.,:](\d{1,20}))?")
+# C++ streams and data frames write a short time so.
+_SMALL_SECONDS = re.compile(r"\d(?:\.\d{1,20})?e-\d{1,3}", re.IGNORECASE)
 _USUAL_CLOCK = np.frombuffer(b"00:00:00.000000\n", np.uint8)
 _USUAL_CLOCK_SPANS = np.where(ord("0") == _USUAL_CLOCK, 9, 0)
 _USUAL_CLOCK_MICROSECONDS = np.array(
@@ -64,16 +66,19 @@ class Spellings(dict[str, int], Generic[_Value]):
 
 
 class Actions(dict[str, int]):
+    def __init__(self, known: Mapping[str, int]) -> None:
+        self._known = known
+
     def __missing__(self, text: str) -> int:
-        name = " ".join(text.lower().split())
-        if name not in _ACTIONS:
-            raise BadField("Action", text.strip(), "is not allocate, free, allocate failure or reserved")
-        self[text] = _ACTIONS[name]
-        return _ACTIONS[name]
+        if (name := plain_name(text)) not in self._known:
+            *others, last = self._known
+            raise BadField("Action", text.strip(), f"is not {', '.join(others)} or {last}")
+        self[text] = self._known[name]
+        return self[text]
 
 
-def is_action(text: str) -> bool:
-    return " ".join(text.lower().split()) in _ACTIONS
+def plain_name(text: str) -> str:
+    return " ".join(text.lower().split())
 
 
 def parse_kind(text: str) -> int:
@@ -146,7 +151,7 @@ def parse_sizes(texts: Sequence[str], actions: bytes) -> "array[int]":
 
 def _parse_time(text: str) -> float:
     if not (match := _CLOCK.fullmatch(text.strip())):
-        return math.nan
+        return float(text) if _SMALL_SECONDS.fullmatch(text.strip()) else math.nan
     hours, minutes, seconds, fraction = match.groups("0")
     return (int(hours) * 60 + int(minutes)) * 60 + float(f"{seconds}.{fraction}")
 

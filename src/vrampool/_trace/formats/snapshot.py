@@ -1,4 +1,4 @@
-"""Reads a PyTorch memory snapshot: a pickle of plain data, from which nothing is ever run."""
+"""Reads a PyTorch memory snapshot, as a pickle or as JSON."""
 
 import gc
 import io
@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from vrampool._trace.child import ChildDied, run_in_child
+from vrampool._trace.formats import plain_data
+from vrampool._trace.formats.plain_data import Malformed
 from vrampool._trace.formats.source import Source
 from vrampool._trace.model import Format, Labels, Progress, Trace, TraceError, counted
 from vrampool._trace.pairing import (
@@ -33,20 +34,11 @@ _SEGMENT_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "seg
 _FREES = ("free_requested", "free")
 _NO_EFFECT = ("free_completed", "snapshot", "annotate")
 _INSIDE_TORCH = re.compile(r"-packages/torch/")
+_JSON_SNAPSHOT = re.compile(
+    r'\s*(?:\[\s*)?\{(?=\s*").*?"(?:segments|device_traces|total_size|blocks|allocator_settings)"\s*:', re.DOTALL
+)
 
 _Value = TypeVar("_Value")
-
-
-class _Malformed(Exception):
-    """The cause alone: whoever catches it says where."""
-
-
-class _PlainData(pickle.Unpickler):
-    """Whatever a pickle calls, it must look up here first."""
-
-    def find_class(self, module: str, name: str) -> NoReturn:
-        wanted = reprlib.repr(f"{module}.{name}")
-        raise _Malformed(f"refers to {wanted}, but a snapshot holds only plain data; nothing was run")
 
 
 class _Row(NamedTuple):
@@ -69,64 +61,36 @@ class _Device:
     rows: list[_Row] = field(default_factory=list)
 
 
+def is_snapshot(source: Source) -> bool:
+    return bool(plain_data.is_pickle(source.start) or _JSON_SNAPSHOT.match(source.first_text))
+
+
 def read_snapshot(source: Source, progress: Progress) -> Trace:
-    data = b"".join(source.chunks)
-    if source.gzip_ends_early:
-        raise TraceError(
-            source.path, None, "the gzip data is cut short, and part of a snapshot can't be read"
-        )
-    # Even with no code in it, a damaged pickle can overflow the stack, or take any memory and time.
+    return plain_data.read(source, _convert, progress)
+
+
+def _convert(path: Path, snapshot: object, progress: Progress) -> Trace:
+    # torch.cuda.memory_snapshot() returns the segments alone.
+    if isinstance(snapshot, list) and all(isinstance(each, dict) and "blocks" in each for each in snapshot):
+        snapshot = {"segments": snapshot}
+    if not isinstance(snapshot, dict) or not snapshot.keys() & {"segments", "device_traces"}:
+        raise Malformed("holds plain data, but not a PyTorch memory snapshot: it has no segments or device_traces")
     try:
-        return run_in_child(_read_with_limits, source.path, data, progress=progress, variables={})
-    except ChildDied as death:
-        raise TraceError(source.path, None, f"the pickle is damaged: loading it ended with {death}") from None
-
-
-def _lower_limit(which: int, limit: int) -> None:
-    soft, hard = resource.getrlimit(which)
-    resource.setrlimit(which, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard))
-
-
-def _read_with_limits(path: Path, data: bytes, progress: Progress) -> Trace:
-    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    _lower_limit(resource.RLIMIT_AS, mapped + (512 << 20) + 100 * len(data))
-    _lower_limit(resource.RLIMIT_CPU, 10 + 2 * (len(data) >> 20))
-    _lower_limit(resource.RLIMIT_CORE, 0)
-    gc.disable()  # it would walk millions of dictionaries again and again, and find no garbage
-    progress("Loading the snapshot", None)
-    try:
-        return _Converter(path, progress).convert(_load(data))
-    except _Malformed as error:
-        raise TraceError(path, None, str(error)) from None
+        return _Converter(path, progress).convert(snapshot)
     except BadRow as bad:
         raise TraceError(path, f"{Format.SNAPSHOT.name_row(bad.row)} of {bad.pool}", bad.cause) from None
 
 
-def _load(data: bytes) -> dict[str, Any]:
-    try:
-        snapshot = _PlainData(io.BytesIO(data)).load()
-    except _Malformed:
-        raise
-    except Exception as error:  # pickle documents no complete list
-        cause = str(error)[:100] or type(error).__name__
-        raise _Malformed(f"the pickle is damaged or cut short: {cause}") from None
-    if not isinstance(snapshot, dict) or not snapshot.keys() & {"segments", "device_traces"}:
-        raise _Malformed(
-            "is a pickle, but not a PyTorch memory snapshot: it has no segments or device_traces"
-        )
-    return snapshot
-
-
 def _items(value: object, what: str, kind: type[_Value]) -> list[_Value]:
     if not isinstance(value, list | tuple) or not all(isinstance(item, kind) for item in value):
-        raise _Malformed(f"{what} is not a list of {kind.__name__}s")
+        raise Malformed(f"{what} is not a list of {kind.__name__}s")
     return list(value)
 
 
 def _number(record: dict[str, Any], key: str, most: int = 2**64 - 1, default: int | None = None) -> int:
     value = record.get(key, default)
     if type(value) is not int or not 0 <= value <= most:
-        raise _Malformed(f"{key!r} is {'missing' if value is None else f'not a number from 0 to {most:,}'}")
+        raise Malformed(f"{key!r} is {'missing' if value is None else f'not a number from 0 to {most:,}'}")
     return value
 
 
@@ -153,11 +117,11 @@ class _Converter:
         for number, segment in enumerate(_items(snapshot.get("segments", []), "segments", dict), 1):
             try:
                 self._add_segment(segment)
-            except _Malformed as error:
+            except Malformed as error:
                 raise TraceError(self._path, f"segment {number}", str(error)) from None
         histories = _items(snapshot.get("device_traces", []), "device_traces", list)
         if len(histories) > MAX_DEVICES:
-            raise _Malformed(f"has more than {MAX_DEVICES} devices")
+            raise Malformed(f"has more than {MAX_DEVICES} devices")
         for index in sorted({*self._devices, *range(len(histories))}):
             self._add_history(index, histories[index] if index < len(histories) else [])
 
@@ -195,8 +159,11 @@ class _Converter:
         for block in _items(segment.get("blocks", []), "blocks", dict):
             address, size = _number(block, "address", default=address), _number(block, "size")
             if block.get("state") == "active_allocated":
-                requested = _number(block, "requested_size", MAX_REQUEST_BYTES, size)
-                device.live[address] = _Row(0, ALLOCATE, address, requested, stream, self._line(block))
+                # Before PyTorch 2.1, the request is the first of those that have used the block.
+                request = next(iter(_items(block.get("history", []), "history", dict)), block)
+                size_key = "real_size" if "real_size" in request else "requested_size"
+                requested = _number({**block, **request}, size_key, MAX_REQUEST_BYTES, size)
+                device.live[address] = _Row(0, ALLOCATE, address, requested, stream, self._line(request))
             address += size
 
     def _add_history(self, index: int, entries: list[Any]) -> None:
@@ -209,7 +176,7 @@ class _Converter:
                 self._progress(f"Reading device {index}", number / len(entries))
             try:
                 row = self._read_entry(number, entry)
-            except _Malformed as error:
+            except Malformed as error:
                 raise TraceError(self._path, f"entry {number} of device {index}", str(error)) from None
             if row is None:
                 continue
@@ -226,7 +193,7 @@ class _Converter:
         totals = [0, *(row.size for row in device.rows if row.action == RESERVED)]
         start = max(device.reserved - growth, -min(totals))
         if start + max(totals) > MAX_REQUEST_BYTES:
-            raise _Malformed(f"the segments of device {index} pass {MAX_REQUEST_BYTES:,} bytes")
+            raise Malformed(f"the segments of device {index} pass {MAX_REQUEST_BYTES:,} bytes")
         device.rows = [
             *([_Row(0, RESERVED, 0, start)] if start else []),
             *device.earlier,
@@ -236,16 +203,16 @@ class _Converter:
     def _read_entry(self, number: int, entry: object) -> _Row | None:
         """A segment's row holds the change in reserved bytes."""
         if not isinstance(entry, dict) or not isinstance(action := entry.get("action"), str):
-            raise _Malformed("it is not a dictionary with an 'action'")
+            raise Malformed("it is not a dictionary with an 'action'")
         if action in _NO_EFFECT:
             return None
         time = _number(entry, "time_us", 2**63 - 1, 0)
         if action == "oom":
             try:
                 size = _number(entry, "size", MAX_REQUEST_BYTES)
-            except _Malformed:  # an absurd size may be why it failed
+            except Malformed:  # an absurd size may be why it failed
                 size = 0
-            return _Row(number, FAILURE, 0, size, microseconds=time)
+            return _Row(number, FAILURE, 0, size, line=self._line(entry), microseconds=time)
         if action != "alloc" and action not in _FREES and action not in _SEGMENT_SIGNS:
             self._unknown += 1
             return None

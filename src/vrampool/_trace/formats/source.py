@@ -14,7 +14,8 @@ MAX_ROW_CHARACTERS = 65_536
 MAX_UNPACKED_BYTES = 4 << 30
 
 _CHUNK_BYTES = 1 << 16
-_LONGEST_SIGNATURE = 8
+# Enough to tell the format by.
+_START_BYTES = 4096
 _BEST_GZIP_RATIO = 1032
 # A file that is no trace at all shows it within this many chunks, and so is refused without being measured.
 _CHUNKS_BEFORE_MEASURING = 8
@@ -31,9 +32,17 @@ class Source:
         chunks = self._chunks_with_progress()
         self.start = b""
         # A pipe, or a gzip file of several members, can hand over a byte at a time.
-        while len(self.start) < _LONGEST_SIGNATURE and (chunk := next(chunks, b"")):
+        while len(self.start) < _START_BYTES and (chunk := next(chunks, b"")):
             self.start += chunk
         self.chunks = chain([self.start], chunks)
+
+    @property
+    def encoding(self) -> str:
+        return "utf-16" if self.start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+    @property
+    def first_text(self) -> str:
+        return self.start[:_START_BYTES].decode(self.encoding, "replace")
 
     def _check_size(self, size: int) -> None:
         if size > MAX_UNPACKED_BYTES:
@@ -76,9 +85,8 @@ class Lines:
         self._source = source
 
     def _text(self) -> Iterator[str]:
-        is_wide = self._source.start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         # Only Library and Line go beyond ASCII, so a legacy code page costs at most a letter of a name.
-        characters = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")("replace")
+        characters = codecs.getincrementaldecoder(self._source.encoding)("replace")
         line_ends = io.IncrementalNewlineDecoder(None, True)
         yield from map(line_ends.decode, map(characters.decode, self._source.chunks))
         # Half a character at the very end is left out, or it could pass for a further field.

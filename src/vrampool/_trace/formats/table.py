@@ -13,94 +13,28 @@ from numpy.typing import NDArray
 
 from vrampool._trace.formats import fields
 from vrampool._trace.formats.fields import BadField, Spellings
+from vrampool._trace.formats.header import DEFAULTS, Header, find_header, split_line
 from vrampool._trace.formats.source import MAX_ROW_CHARACTERS, Lines, Source
 from vrampool._trace.model import Format, Labels, Seconds, Trace, TraceError
 from vrampool._trace.pairing import FREE, BadRow, Rows, ShortSize, make_trace
 
-MAX_HEADER_ROW = 100
 UNNAMED_LIBRARY = "trace"
 
-_REQUIRED_COLUMNS = ("action", "pointer", "size")
-# What every row has where the column is absent.
-_DEFAULTS = {"stream": "0", "library": "", "device": "0", "kind": "device", "line": ""}
-_COLUMNS = (*_REQUIRED_COLUMNS, "time", *_DEFAULTS)
 _MOST_LINES_IN_A_ROW = 100
 _UNCLOSED = "a quote is not closed on this row"
 _DAY = 24 * 3600
 _ROW_END = "\x1e"
 
-_Batch = tuple[int, list[str]]
-
-
-@dataclass(frozen=True)
-class _Header:
-    delimiter: str
-    width: int
-    at: dict[str, int]
-
-    @property
-    def least_width(self) -> int:
-        """Line is often blank, and an editor that trims white space takes the tab before it."""
-        return self.width - (self.at.get("line") == self.width - 1)
-
-    def name_at(self, index: int) -> str | None:
-        return next((name for name, at in self.at.items() if at == index), None)
 
 
 class _Incomplete(BadRow):
     """A fault that cutting a sound row short can cause."""
 
 
-def _split_line(line: str, delimiter: str) -> list[str]:
-    """An unclosed quote shows as a line end in the last field."""
-    return next(csv.reader([line + "\n"], delimiter=delimiter, skipinitialspace=True))
-
-
-def _find_header(source: Source, batches: Iterator[_Batch]) -> tuple[_Header, Iterator[_Batch]]:
-    """Passes over any title. Returns the header and the batches below it."""
-    top = []
-    for first_row, lines in batches:
-        top.append((first_row, lines))
-        if first_row + len(lines) > MAX_HEADER_ROW:
-            break
-    found = near_miss = None
-    for row, line in enumerate([line for _, lines in top for line in lines][:MAX_HEADER_ROW], 1):
-        splits = {each: [name.strip().lower() for name in _split_line(line, each)] for each in ",;\t|"}
-        # A title may list the columns too, so the header is the last such row above the data.
-        if found and any(map(fields.is_action, splits[found[1]])):
-            break
-        for delimiter, names in splits.items():
-            missing = [name.title() for name in _REQUIRED_COLUMNS if name not in names]
-            if not missing:
-                found = row, delimiter, names
-                break
-            if len(missing) == 1:
-                near_miss = near_miss or BadRow(row, f"the header has no {missing[0]} column")
-    if not found:
-        if source.gzip_ends_early and sum(len(lines) for _, lines in top) < MAX_HEADER_ROW:
-            raise TraceError(source.path, None, "the gzip data is cut short, before any header")
-        cause = (
-            "is not a CSV trace or a PyTorch snapshot: "
-            f"no header with Action, Pointer and Size in the first {MAX_HEADER_ROW} rows"
-        )
-        raise near_miss or TraceError(source.path, None, cause)
-    start = found[0] + 1
-    below = [(max(first_row, start), lines[max(start - first_row, 0) :]) for first_row, lines in top]
-    return _make_header(*found), chain((batch for batch in below if batch[1]), batches)
-
-
-def _make_header(row: int, delimiter: str, names: list[str]) -> _Header:
-    for name in _COLUMNS:
-        if names.count(name) > 1:
-            raise BadRow(row, f"the header has more than one {name.title()} column")
-    width = max(index for index, name in enumerate(names) if name) + 1
-    return _Header(delimiter, width, {name: names.index(name) for name in _COLUMNS if name in names})
-
-
 class _Table:
     """The parsed rows, by column."""
 
-    def __init__(self, header: _Header) -> None:
+    def __init__(self, header: Header) -> None:
         self._header = header
         self._numbers, self._pointers, self._sizes = array("q"), array("Q"), array("Q")
         self._times = array("d")
@@ -109,8 +43,8 @@ class _Table:
         self.open_row: tuple[int, str] | None = None
         # The unterminated row's last column, if a cut in it could explain a fault.
         self._doubtful_column: str | None = None
-        self._known_actions = fields.Actions()
-        self._codes = {name: array("i") for name in _DEFAULTS}
+        self._known_actions = fields.Actions(header.actions)
+        self._codes = {name: array("i") for name in DEFAULTS}
         self._spellings: dict[str, Spellings[Any]] = {
             "stream": Spellings(fields.parse_stream),
             "library": Spellings(lambda text: text or UNNAMED_LIBRARY),
@@ -194,7 +128,7 @@ class _Table:
         # The batch is split as one long row, with a field of its own to mark the end of each line.
         text = f"{delimiter}{_ROW_END}{delimiter}".join([*lines, ""])
         try:
-            texts = _split_line(text, delimiter) if '"' in text else text.split(delimiter)
+            texts = split_line(text, delimiter) if '"' in text else text.split(delimiter)
         except csv.Error:
             return []
         ends = texts[width :: width + 1]
@@ -215,7 +149,7 @@ class _Table:
                 if are_rows or len(start + line) > MAX_ROW_CHARACTERS or row + _MOST_LINES_IN_A_ROW <= number:
                     raise BadRow(row, _UNCLOSED)
                 line = f"{start} {line}"
-            texts = _split_line(line, delimiter)
+            texts = split_line(line, delimiter)
             if texts[-1].endswith("\n"):
                 self.open_row = row, line
                 continue
@@ -235,7 +169,7 @@ class _Table:
         codes = {
             name: array("i", list(map(spellings.__getitem__, texts[name])))
             if name in texts
-            else array("i", [spellings[_DEFAULTS[name]]]) * len(rows)
+            else array("i", [spellings[DEFAULTS[name]]]) * len(rows)
             for name, spellings in self._spellings.items()
         }
         times = fields.parse_times(texts["time"]) if "time" in texts else np.zeros(len(rows))
@@ -281,7 +215,7 @@ def _elapsed(clock: Seconds) -> Seconds:
 def read_table(source: Source) -> Trace:
     """Raises BadRow or TraceError."""
     lines = Lines(source)
-    header, batches = _find_header(source, lines.batches())
+    header, batches = find_header(source, lines.batches())
     table = _Table(header)
     warnings = []
     unterminated_row = None
