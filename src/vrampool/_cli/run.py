@@ -13,8 +13,9 @@ import typer
 import vrampool
 from vrampool import _core
 from vrampool._base.arguments import to_bytes, to_seconds
+from vrampool._base.files import check_room
 from vrampool._cli.output import fail
-from vrampool._run import launch, preloading, usage
+from vrampool._run import launch, preloading, usage, watcher
 from vrampool._run.command import Command, resolve, why_unreachable
 
 # Everything from the command onwards belongs to the program.
@@ -83,7 +84,20 @@ def run(
     settings = launch.Settings(
         os.getpid(), usage_file, paths[0], lines, paths[1], bool(record), time.time(), everything, share, idle
     )
+    if report:
+        settings = settings._replace(title=_title(program))
+        try:
+            watcher.start(settings)
+        except OSError as error:
+            usage.say([f"vrampool: there will be no report if the program is killed: {error}"])
     _replace_process(command, settings)
+
+
+def _title(program: list[str]) -> str:
+    """The command and its script. Other arguments may hold secrets, and a report gets passed around."""
+    command, *arguments = program[1:] if program[0] == "-m" else program
+    scripts = [word for word in arguments if word.endswith(".py") and os.path.isfile(word)]
+    return " ".join(Path(word).absolute().name for word in [command, *scripts[:1]])
 
 
 def _replace_process(command: Command, settings: launch.Settings) -> NoReturn:
@@ -126,6 +140,10 @@ def _check_outputs(program: list[str], record: Path | None, lines: bool, report:
             or not os.access(path if path.exists() else path.parent, os.W_OK)
         ):
             fail(f"{option}: can't write {path}: it must be a writable file, in a folder that exists")
+        try:
+            check_room(path)
+        except OSError as error:
+            fail(f"{option}: can't write {path}: {error.strerror}")
 
 
 def _check_settings(limit: str | None, overflow: str | None) -> None:

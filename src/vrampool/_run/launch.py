@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     everything: bool = False
     share: bool = False
     sleep_when_idle: float | None = None
+    title: str = ""
 
 
 _settings: Settings | None = None
@@ -60,7 +61,12 @@ def start() -> None:
         # A program that replaces itself starts again under the same id, and must spare its first trace.
         is_first = os.getpid() == _settings.first_process and _RECORDING_VARIABLE not in os.environ
         os.environ[_RECORDING_VARIABLE] = "1"
-        _recording = Recording(Path(_settings.trace), _settings.lines, is_child=not is_first)
+        try:
+            _recording = Recording(Path(_settings.trace), _settings.lines, is_child=not is_first)
+        except Error as error:  # only the first opens its file now, and nothing of the program has run yet
+            usage.say([f"vrampool: error: {error}"])
+            Path(_settings.usage_file).unlink(missing_ok=True)
+            _exit_at_once(1)
 
     # The program's warning filters are not for these, and its children would only repeat them.
     with warnings.catch_warnings(record=True) as notes:
@@ -97,7 +103,11 @@ def _finish() -> None:
 def close_for_program() -> None:
     """The preloaded library starts a Python for this, when a first process with none of its own ends."""
     sys.path[:] = filter(None, sys.path)  # the program's folder is not for our imports
-    settings = Settings(**json.loads(os.environ[_VARIABLE]))
+    close_for(Settings(**json.loads(os.environ[_VARIABLE])))
+
+
+def close_for(settings: Settings) -> None:
+    """Does what the first process would have done as it ended."""
     trace = Path(settings.trace or "")
     if trace.is_file() and trace.stat().st_mtime >= settings.began:
         _finish_for_another(settings, trace, Path(settings.report) if settings.report else None)
@@ -146,25 +156,35 @@ def _traces_of_ended_children(first: Path, first_process: int, began: float) -> 
     with contextlib.suppress(OSError):
         for path in first.parent.iterdir():
             for process in (int(part) for part in path.name.split(".") if part.isascii() and part.isdigit()):
-                is_running = process != first_process and os.path.exists(f"/proc/{process}")
                 if (
                     path == path_for_process(first, process)
-                    and not is_running
+                    and (process == first_process or not is_running(process))
                     and path.stat().st_mtime >= began
                 ):
                     found.append((process, path))
     return found
 
 
+def is_running(process: int) -> bool:
+    """One that has ended stays in /proc until its parent has waited for it."""
+    try:
+        status = Path(f"/proc/{process}/status").read_bytes()
+    except OSError:
+        return False
+    return b"\nState:\tZ" not in status or b"\nThreads:\t1\n" not in status
+
+
 def _report(settings: Settings, trace: Path, page: Path) -> None:
     from vrampool._trace.model import TraceError
     from vrampool._trace.report import write_report
 
+    title = settings.title if str(page) == settings.report else f"{settings.title} ({page.stem})"
     try:
-        write_report(trace, page)
+        write_report(trace, page, title=title)
         usage.say([f"vrampool: wrote {page}"])
     except (Error, OSError, TraceError) as error:
-        usage.say([f"vrampool: {error}"])
+        usage.say([f"vrampool: {error}", f"vrampool: the trace is kept: {trace}"])
+        return
     if not settings.keeps_trace:
         trace.unlink(missing_ok=True)
 

@@ -57,6 +57,7 @@ class Skipped(Enum):
     FAILED = "allocations that had failed"
     EMPTY = "requests for 0 bytes and their frees, or frees of a null pointer"
     EARLIER = "frees of blocks allocated before the trace starts"
+    EARLIER_SLEEP = "sleeps and wakes of blocks allocated before the trace starts"
     UNKNOWN = "actions that this version does not know"
 
 
@@ -108,6 +109,7 @@ class Failure(NamedTuple):
     size: int
     library: str
     line: str
+    region: str
     live: int
 
 
@@ -118,8 +120,10 @@ class History:
     path: Path
     format: Format
     pool: PoolName
-    # A block's number where it is allocated, and the complement (~number) where it is freed.
+    # A block's number where it is allocated or wakes, and the complement (~number) where it is freed or sleeps.
     events: Integers
+    # By event: 1 where a block falls asleep, -1 where a sleeping block wakes or is freed, and otherwise 0.
+    sleeps: NDArray[np.int8]
     # By event, from the start of the trace, never falling. All are 0 if the trace has no readable times.
     times: Seconds
     # By block. A stream is the handle that the traced program used, or None if it named none.
@@ -128,6 +132,10 @@ class History:
     streams: Labels[int | None]
     libraries: Labels[str]
     lines: Labels[str]
+    # Empty for a block in no region.
+    regions: Labels[str]
+    # One for each wake, in order.
+    wake_rows: Integers
     reserved: Reserved
     # The last MOST_FAILURES of `failure_count`, in order.
     failures: list[Failure]
@@ -138,8 +146,12 @@ class History:
         return np.where(self.events < 0, ~self.events, self.events)
 
     def changes(self) -> Integers:
-        """By event, in live bytes."""
-        return np.where(self.events < 0, -1, 1) * self.sizes[self.blocks()]
+        """By event, in live bytes. A sleeping block is not live, so its free changes nothing."""
+        return np.where(self.events < 0, np.where(self.sleeps < 0, 0, -1), 1) * self.sizes[self.blocks()]
+
+    def asleep_changes(self) -> Integers:
+        """By event, in bytes."""
+        return self.sleeps * self.sizes[self.blocks()]
 
     @cached_property
     def peak_live(self) -> int:
@@ -149,8 +161,15 @@ class History:
     def recorded_peak_reserved(self) -> int | None:
         return int(self.reserved.totals.max()) if len(self.reserved.totals) else None
 
-    def error_at(self, block: int, cause: str) -> TraceError:
-        return TraceError(self.path, self.format.name_row(int(self.rows[block])), cause)
+    def row_of_request(self, event: int) -> int:
+        """For an allocation or a wake."""
+        if not self.sleeps[event]:
+            return int(self.rows[self.events[event]])
+        earlier_wakes = np.count_nonzero((self.sleeps[:event] < 0) & (self.events[:event] >= 0))
+        return int(self.wake_rows[earlier_wakes])
+
+    def error_at(self, row: int, cause: str) -> TraceError:
+        return TraceError(self.path, self.format.name_row(row), cause)
 
 
 @dataclass(frozen=True)

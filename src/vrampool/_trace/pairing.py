@@ -24,13 +24,19 @@ from vrampool._trace.model import (
     Trace,
 )
 
-ALLOCATE, FREE, FAILURE, RESERVED = range(4)
+# Those before FAILURE are about one block, and have its pointer.
+ALLOCATE, FREE, SLEEP, WAKE, FAILURE, RESERVED = range(6)
 BLANK = -1
 MAX_REQUEST_BYTES = 1 << 60
 MAX_DEVICES = 256
 
 # Far enough from 2^63 that sums of sizes fit in 64 bits.
 _MAX_LIVE_BYTES = 1 << 62
+_VERBS = {ALLOCATE: "allocates", FREE: "frees", SLEEP: "puts to sleep", WAKE: "wakes"}
+_NEXT_ACTIONS = {ALLOCATE: (FREE, SLEEP), FREE: (ALLOCATE,), SLEEP: (FREE, WAKE), WAKE: (FREE, SLEEP)}
+_MAY_FOLLOW = np.array(
+    [[then in _NEXT_ACTIONS.get(first, ()) for then in range(RESERVED + 1)] for first in range(RESERVED + 1)]
+)
 
 
 class BadRow(Exception):
@@ -42,12 +48,12 @@ class BadRow(Exception):
 
 
 class ShortSize(BadRow):
-    """A free gives only the first digits of its block's size."""
+    """A row gives only the first digits of its block's size."""
 
 
 @dataclass(frozen=True)
 class Rows:
-    """By column. A size of 0 at a free or a failure, and a BLANK kind or device, are not known."""
+    """By column. A BLANK kind or device is not known, nor is a size of 0 at a free, sleep, wake or failure."""
 
     numbers: Integers
     actions: NDArray[np.uint8]
@@ -59,6 +65,7 @@ class Rows:
     streams: Labels[int | None]
     libraries: Labels[str]
     lines: Labels[str]
+    regions: Labels[str]
 
     def take(self, selection: NDArray[Any] | slice) -> "Rows":
         columns: list[Any] = [
@@ -103,9 +110,9 @@ def _describe_failure(history: History, failure: Failure, name_pool: bool) -> st
 def _pool_codes(rows: Rows) -> NDArray[np.int16]:
     is_pinned = rows.kinds == KINDS.index("pinned")  # one such pool serves every device
     codes: NDArray[np.int16] = rows.kinds.clip(0) * MAX_DEVICES + np.where(is_pinned, 0, rows.devices.clip(0))
-    vague = (rows.actions == FREE) & ((rows.kinds == BLANK) | (rows.devices == BLANK))
+    vague = np.isin(rows.actions, (FREE, SLEEP, WAKE)) & ((rows.kinds == BLANK) | (rows.devices == BLANK))
     if vague.any() and codes.min() != codes.max():
-        _resolve_vague_frees(rows, vague, codes)
+        _resolve_vague_rows(rows, vague, codes)
     return codes
 
 
@@ -113,28 +120,27 @@ def _pool_name(code: int) -> PoolName:
     return PoolName(KINDS[code // MAX_DEVICES], code % MAX_DEVICES)
 
 
-def _resolve_vague_frees(rows: Rows, vague: NDArray[np.bool_], codes: NDArray[np.int16]) -> None:
+def _resolve_vague_rows(rows: Rows, vague: NDArray[np.bool_], codes: NDArray[np.int16]) -> None:
     """Gives each the code of its block's pool. Several pools may use one address."""
-    concerned = (rows.actions <= FREE) & (rows.pointers != 0) & np.isin(rows.pointers, rows.pointers[vague])
+    concerned = (rows.actions < FAILURE) & (rows.pointers != 0) & np.isin(rows.pointers, rows.pointers[vague])
     # By pointer, whether it is live in each pool that has used it. The latest comes last.
     uses: defaultdict[int, dict[int, bool]] = defaultdict(dict)
     for index in np.flatnonzero(concerned).data:
-        pools = uses[rows.pointers.item(index)]
+        action, pointer = rows.actions.item(index), rows.pointers.item(index)
+        pools = uses[pointer]
         if vague.item(index):
             kind, device = rows.kinds.item(index), rows.devices.item(index)
             matches = [code for code in pools if _may_mean(kind, device, _pool_name(code))]
             live = [code for code in matches if pools[code]]
             if len(live) > 1:
                 where = f"{_pool_name(live[0])} and in {_pool_name(live[1])}"
-                cause = (
-                    f"frees {hex(rows.pointers[index])}, which is live in {where}; give its Device and Kind"
-                )
+                cause = f"{_VERBS[action]} {hex(pointer)}, which is live in {where}; give its Device and Kind"
                 raise BadRow(int(rows.numbers[index]), cause)
             if matches:
                 codes[index] = (live or matches)[-1]
         code = codes.item(index)
         was_live = pools.pop(code, False)
-        pools[code] = rows.actions.item(index) == ALLOCATE and (was_live or rows.sizes.item(index) > 0)
+        pools[code] = action != FREE and (was_live or (action == ALLOCATE and rows.sizes.item(index) > 0))
 
 
 def _may_mean(kind: int, device: int, pool: PoolName) -> bool:
@@ -149,22 +155,32 @@ def _make_history(
     allocates, frees, reserves = (rows.actions == action for action in (ALLOCATE, FREE, RESERVED))
     empty = allocates & (sizes == 0)
     failed = (rows.actions == FAILURE) | (allocates & ~empty & (pointers == 0))
-    previous = _previous_use(pointers, (allocates | frees) & (pointers != 0))
-    empty |= frees & ((pointers == 0) | ((previous >= 0) & empty[previous] & (sizes == 0)))
+    moves = (rows.actions == SLEEP) | (rows.actions == WAKE)
+    previous = _previous_use(pointers, (rows.actions < FAILURE) & (pointers != 0))
+    empty |= frees & (previous >= 0) & empty[previous] & (sizes == 0)
+    empty |= (frees | moves) & (pointers == 0)
     kept = ~(empty | failed | reserves)
     allocates &= kept
     if empty.any():
         previous = _previous_use(pointers, kept)
 
-    _check_pairs(format, rows, allocates, previous)
-    earlier = frees & kept & (previous < 0)
+    origins = _origins(allocates, previous)
+    _check_turns(format, rows, previous, origins)
+    earlier = kept & (origins < 0)
     kept &= ~earlier
-    for why, mask in ((Skipped.FAILED, failed), (Skipped.EMPTY, empty), (Skipped.EARLIER, earlier)):
-        skipped[why] += int(mask.sum())
-    block_numbers = np.cumsum(allocates) - 1
+    skipped[Skipped.FAILED] += int(failed.sum())
+    skipped[Skipped.EMPTY] += int(empty.sum())
+    skipped[Skipped.EARLIER] += int((earlier & frees).sum())
+    skipped[Skipped.EARLIER_SLEEP] += int((earlier & moves).sum())
+
+    was_asleep = kept & (previous >= 0) & (rows.actions[previous] == SLEEP)
+    sleeps = (kept & (rows.actions == SLEEP)).astype(np.int8) - was_asleep
+    wakes = kept & (rows.actions == WAKE)
+    blocks = (np.cumsum(allocates) - 1)[origins]
     times = np.maximum.accumulate(rows.times)  # threads stamp their rows before they queue to write them
-    live = np.where(allocates, sizes, np.where(kept, -sizes[previous], 0)).cumsum()
-    too_much = np.flatnonzero(live > _MAX_LIVE_BYTES)
+    held = np.where(allocates, sizes, np.where(kept & frees, -sizes[origins], 0)).cumsum()
+    live = held - (sleeps * sizes[origins]).cumsum() if moves.any() else held
+    too_much = np.flatnonzero(held > _MAX_LIVE_BYTES)
     if len(too_much):
         raise BadRow(int(rows.numbers[too_much[0]]), "more bytes are live than any address space holds")
     positions = np.cumsum(kept)
@@ -178,6 +194,7 @@ def _make_history(
             size=int(sizes[index]),
             library=rows.libraries[index],
             line=rows.lines[index],
+            region=rows.regions[index],
             live=int(live[index]),
         )
         for index in np.flatnonzero(failed)[-MOST_FAILURES:].tolist()
@@ -186,13 +203,16 @@ def _make_history(
         path,
         format,
         pool,
-        events=np.where(allocates, block_numbers, ~block_numbers[previous])[kept],
+        events=np.where(allocates | wakes, blocks, ~blocks)[kept],
+        sleeps=sleeps[kept],
         times=times[kept],
         sizes=sizes[allocates],
         rows=rows.numbers[allocates],
         streams=rows.streams.take(allocates),
         libraries=rows.libraries.take(allocates),
         lines=rows.lines.take(allocates),
+        regions=rows.regions.take(allocates),
+        wake_rows=rows.numbers[wakes],
         reserved=Reserved(positions[reserves], times[reserves], sizes[reserves]),
         failures=failures,
         failure_count=int(failed.sum()),
@@ -208,25 +228,37 @@ def _previous_use(pointers: NDArray[np.uint64], kept: NDArray[np.bool_]) -> NDAr
     return previous
 
 
-def _check_pairs(
-    format: Format, rows: Rows, allocates: NDArray[np.bool_], previous: NDArray[np.intp]
-) -> None:
-    """Each pointer must be allocated and freed in turn, and a free's size, if given, must be the block's."""
-    sizes = rows.sizes
-    out_of_turn = allocates == allocates[previous]
-    wrong_size = ~allocates & (sizes != 0) & (sizes != sizes[previous])
+def _origins(allocates: NDArray[np.bool_], previous: NDArray[np.intp]) -> NDArray[np.intp]:
+    """For each row, the index of the one that allocated its block; -1 if that was before the trace starts."""
+    origins = np.where(allocates, np.arange(len(previous)), previous)
+    # Sleeps and wakes lie between a free and its allocation. Each round halves their number.
+    pending = np.flatnonzero(origins >= 0)
+    while len(pending := pending[(origins[pending] >= 0) & ~allocates[origins[pending]]]):
+        origins[pending] = origins[origins[pending]]
+    return origins
+
+
+def _check_turns(format: Format, rows: Rows, previous: NDArray[np.intp], origins: NDArray[np.intp]) -> None:
+    """A block's rows must come in a possible order, and any size that they give must be the block's."""
+    actions, sizes = rows.actions, rows.sizes
+    out_of_turn = ~_MAY_FOLLOW[actions[previous], actions]
+    wrong_size = (origins >= 0) & (sizes != 0) & (sizes != sizes[origins])
     faults = np.flatnonzero((previous >= 0) & (out_of_turn | wrong_size))
     if not len(faults):
         return
     index = int(faults[0])
-    before = int(previous[index])
-    pointer, where = hex(rows.pointers[index]), format.name_row(int(rows.numbers[before]))
-    if allocates[index]:
-        cause = f"allocates {pointer}, which is still live from {where}"
-    elif out_of_turn[index]:
-        cause = f"frees {pointer}, which {where} freed already"
+    row, action, pointer = int(rows.numbers[index]), int(actions[index]), hex(rows.pointers[index])
+    before = int(previous[index] if out_of_turn[index] else origins[index])
+    where = format.name_row(int(rows.numbers[before]))
+    if not out_of_turn[index]:
+        cause = (
+            f"{_VERBS[action]} {sizes[index]:,} bytes at {pointer}, but {where} allocated {sizes[before]:,}"
+        )
+        raise (ShortSize if str(sizes[before]).startswith(str(sizes[index])) else BadRow)(row, cause)
+    if actions[before] == FREE:
+        state = f"{where} freed already"
+    elif action == ALLOCATE:
+        state = f"is still live from {where}"
     else:
-        cause = f"frees {sizes[index]:,} bytes at {pointer}, but {where} allocated {sizes[before]:,}"
-        if str(sizes[before]).startswith(str(sizes[index])):
-            raise ShortSize(int(rows.numbers[index]), cause)
-    raise BadRow(int(rows.numbers[index]), cause)
+        state = f"has been {'asleep' if action == SLEEP else 'awake'} since {where}"
+    raise BadRow(row, f"{_VERBS[action]} {pointer}, which {state}")

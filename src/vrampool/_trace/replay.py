@@ -1,4 +1,7 @@
-"""Serves a history from the real pool. No work is queued, so every free counts as finished."""
+"""Serves a history from the real pool.
+
+No work is queued, so every free counts as finished. A sleep is served as a free, and a wake as an allocation.
+"""
 
 from dataclasses import dataclass
 
@@ -46,7 +49,12 @@ def replay_history(history: History, passes: int, progress: Progress) -> Replay:
 
 def _why_unlike_others(history: History, pool: _core.Pool) -> str | None:
     limit = limit_in_the_way()
-    if limit and history.pool.kind == "device" and pool.maps_pages and not _core.plan_pages(pool.device).addresses:
+    if (
+        limit
+        and history.pool.kind == "device"
+        and pool.maps_pages
+        and not _core.plan_pages(pool.device).addresses
+    ):
         return f"{limit}, which is too few to map pages; the replay used slabs, which reserve more"
     return None
 
@@ -66,16 +74,17 @@ class _Server:
         try:
             return _core.owner(libraries.values[code])
         except ValueError as error:
-            block = int(np.argmax(libraries.codes == code))
-            raise self._history.error_at(block, f"its Library can't be counted: {error}") from None
+            row = int(self._history.rows[np.argmax(libraries.codes == code)])
+            raise self._history.error_at(row, f"its Library can't be counted: {error}") from None
 
-    def _refusal(self, block: int, which_pass: str, error: Exception) -> TraceError:
-        size = int(self._history.sizes[block])
-        request = f"the request for {size:,} bytes does not fit{which_pass}"
+    def _refusal(self, event: int, which_pass: str, error: Exception) -> TraceError:
+        history = self._history
+        size, row = int(history.sizes[history.events[event]]), history.row_of_request(event)
+        request = f"the {'wake of' if history.sleeps[event] else 'request for'} {size:,} bytes does not fit{which_pass}"
         # No DoesNotFit: more memory would not help, so the search for the smallest limit must stop.
         if limit := limit_in_the_way(2 * size + _ADDRESSES_TO_GROW):
-            return self._history.error_at(block, f"{request}: {out_of_addresses(limit)}")
-        return DoesNotFit(*self._history.error_at(block, f"{request}: {error}").args)
+            return history.error_at(row, f"{request}: {out_of_addresses(limit)}")
+        return DoesNotFit(*history.error_at(row, f"{request}: {error}").args)
 
     def serve_pass(self, number: int, passes: int, progress: Progress) -> Reserved:
         history, pool, streams, owners = self._history, self._pool, self._streams, self._owners
@@ -89,9 +98,10 @@ class _Server:
         try:
             for start in range(0, len(events), _EVENTS_PER_UPDATE):
                 progress("Replaying", (number + start / len(events)) / passes)
-                for block in events[start : start + _EVENTS_PER_UPDATE]:
+                for event, block in enumerate(events[start : start + _EVENTS_PER_UPDATE], start):
                     if block < 0:
-                        free(pointers.pop(~block))
+                        if ~block in pointers:  # or it is freed in its sleep
+                            free(pointers.pop(~block))
                         continue
                     stream, owner = streams[stream_codes[block]], owners[owner_codes[block]]
                     try:
@@ -99,11 +109,11 @@ class _Server:
                         pointers[block] = allocate(sizes[block], stream, False, owner)
                     except (vrampool.OutOfMemoryError, ValueError) as error:
                         which_pass = f" in pass {number + 1}" if passes > 1 else ""
-                        raise self._refusal(block, which_pass, error) from None
+                        raise self._refusal(event, which_pass, error) from None
                     if pool.reserved != reserved:
-                        totals[block] = reserved = pool.reserved
+                        totals[event] = reserved = pool.reserved
         finally:
             for pointer in pointers.values():
                 free(pointer)
-        positions = np.flatnonzero(history.events >= 0)[list(totals)]
+        positions = np.array(list(totals), np.int64)
         return Reserved(positions, history.times[positions], np.array(list(totals.values()), np.int64))

@@ -14,9 +14,28 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from vrampool._trace.model import KINDS, Seconds
-from vrampool._trace.pairing import ALLOCATE, BLANK, FAILURE, FREE, MAX_DEVICES, MAX_REQUEST_BYTES, RESERVED
+from vrampool._trace.pairing import (
+    ALLOCATE,
+    BLANK,
+    FAILURE,
+    FREE,
+    MAX_DEVICES,
+    MAX_REQUEST_BYTES,
+    RESERVED,
+    SLEEP,
+    WAKE,
+)
 
-ACTIONS = {"allocate": ALLOCATE, "free": FREE, "allocate failure": FAILURE, "reserved": RESERVED}
+ACTIONS = {
+    "allocate": ALLOCATE,
+    "free": FREE,
+    "allocate failure": FAILURE,
+    "reserved": RESERVED,
+    "sleep": SLEEP,
+    "wake": WAKE,
+}
+# Some allocators don't know the size at a free, and the block's own row has it.
+NEED_NO_SIZE = (FREE, SLEEP, WAKE)
 _NULL_SPELLINGS = ("(nil)", "nil", "null", "nullptr", "0.0", "0,0")
 # Spreadsheets and data frames write 1024 as 1024.0, 1,024 or 1 024. Only 1,000 and 1.000 read both ways.
 _WHOLE_DECIMAL = re.compile(r"(\d{1,19})[.,]00?")
@@ -112,7 +131,7 @@ def _parse_handle(text: str, column: str) -> int:
 
 def parse_pointers(texts: Sequence[str], actions: bytes) -> "array[int]":
     if RESERVED in actions or FAILURE in actions:
-        texts = ["0" if action > FREE else text for text, action in zip(texts, actions, strict=True)]
+        texts = ["0" if action >= FAILURE else text for text, action in zip(texts, actions, strict=True)]
     try:
         return array("Q", map(int, texts, repeat(16)))
     except (ValueError, OverflowError):
@@ -124,7 +143,7 @@ def _parse_size(text: str, action: int) -> int:
         with suppress(BadField):
             return _parse_size(text, ALLOCATE)
         return 0
-    if action == FREE and not text.strip():  # some allocators don't know the size at a free
+    if action in NEED_NO_SIZE and not text.strip():
         return 0
     try:
         size = int(text)
@@ -143,7 +162,7 @@ def _parse_size(text: str, action: int) -> int:
 def parse_sizes(texts: Sequence[str], actions: bytes) -> "array[int]":
     with suppress(ValueError, OverflowError):
         pairs = zip(texts, actions, strict=True)
-        sizes = array("Q", [int(text) if text or action != FREE else 0 for text, action in pairs])
+        sizes = array("Q", [int(text) if text or action not in NEED_NO_SIZE else 0 for text, action in pairs])
         if np.max(sizes) <= MAX_REQUEST_BYTES:
             return sizes
     return array("Q", map(_parse_size, texts, actions))

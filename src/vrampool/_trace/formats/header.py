@@ -13,7 +13,7 @@ from vrampool._trace.pairing import ALLOCATE, FREE, BadRow
 
 MAX_HEADER_ROW = 100
 # What every row has where the column is absent.
-DEFAULTS = {"stream": "0", "library": "", "device": "0", "kind": "device", "line": ""}
+DEFAULTS = {"stream": "0", "library": "", "device": "0", "kind": "device", "line": "", "region": ""}
 
 _REQUIRED_COLUMNS = ("action", "pointer", "size")
 _COLUMNS = (*_REQUIRED_COLUMNS, "time", *DEFAULTS)
@@ -40,8 +40,11 @@ class Header:
 
     @property
     def least_width(self) -> int:
-        """Line is often blank, and an editor that trims white space takes the tab before it."""
-        return self.width - (self.at.get("line") == self.width - 1)
+        """Line and Region are often blank, and an editor that trims white space takes the tabs before them."""
+        width = self.width
+        while self.name_at(width - 1) in ("line", "region"):
+            width -= 1
+        return width
 
     def name_at(self, index: int) -> str | None:
         return next((name for name, at in self.at.items() if at == index), None)
@@ -109,5 +112,3 @@ def _make_header(row: int, delimiter: str, names: list[str], actions: Mapping[st
             raise BadRow(row, f"the header has more than one {name.title()} column")
     width = max(index for index, name in enumerate(names) if name) + 1
     return Header(delimiter, width, {name: names.index(name) for name in _COLUMNS if name in names}, actions)
-
-

@@ -41,7 +41,9 @@ def is_pickle(start: bytes) -> bool:
 def read(source: Source, convert: _Convert, progress: Progress) -> Trace:
     data = b"".join(source.chunks)
     if source.gzip_ends_early:
-        raise TraceError(source.path, None, "the gzip data is cut short, and part of a snapshot can't be read")
+        raise TraceError(
+            source.path, None, "the gzip data is cut short, and part of a snapshot can't be read"
+        )
     try:
         return run_in_child(_read_with_limits, source.path, data, convert, progress=progress, variables={})
     except (ChildDied, MemoryError) as death:

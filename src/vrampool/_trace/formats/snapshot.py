@@ -1,15 +1,10 @@
 """Reads a PyTorch memory snapshot, as a pickle or as JSON."""
 
-import gc
-import io
-import pickle
 import re
-import reprlib
-import resource
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -35,7 +30,8 @@ _FREES = ("free_requested", "free")
 _NO_EFFECT = ("free_completed", "snapshot", "annotate")
 _INSIDE_TORCH = re.compile(r"-packages/torch/")
 _JSON_SNAPSHOT = re.compile(
-    r'\s*(?:\[\s*)?\{(?=\s*").*?"(?:segments|device_traces|total_size|blocks|allocator_settings)"\s*:', re.DOTALL
+    r'\s*(?:\[\s*)?\{(?=\s*").*?"(?:segments|device_traces|total_size|blocks|allocator_settings)"\s*:',
+    re.DOTALL,
 )
 
 _Value = TypeVar("_Value")
@@ -74,7 +70,9 @@ def _convert(path: Path, snapshot: object, progress: Progress) -> Trace:
     if isinstance(snapshot, list) and all(isinstance(each, dict) and "blocks" in each for each in snapshot):
         snapshot = {"segments": snapshot}
     if not isinstance(snapshot, dict) or not snapshot.keys() & {"segments", "device_traces"}:
-        raise Malformed("holds plain data, but not a PyTorch memory snapshot: it has no segments or device_traces")
+        raise Malformed(
+            "holds plain data, but not a PyTorch memory snapshot: it has no segments or device_traces"
+        )
     try:
         return _Converter(path, progress).convert(snapshot)
     except BadRow as bad:
@@ -243,4 +241,5 @@ class _Converter:
             streams=_labels(streams),
             libraries=Labels(np.zeros(len(rows), np.int32), ["torch"]),
             lines=_labels(lines),
+            regions=Labels(np.zeros(len(rows), np.int32), [""]),
         )

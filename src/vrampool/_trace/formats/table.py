@@ -4,8 +4,6 @@ import csv
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,8 +13,8 @@ from vrampool._trace.formats import fields
 from vrampool._trace.formats.fields import BadField, Spellings
 from vrampool._trace.formats.header import DEFAULTS, Header, find_header, split_line
 from vrampool._trace.formats.source import MAX_ROW_CHARACTERS, Lines, Source
-from vrampool._trace.model import Format, Labels, Seconds, Trace, TraceError
-from vrampool._trace.pairing import FREE, BadRow, Rows, ShortSize, make_trace
+from vrampool._trace.model import Format, Labels, Seconds, Trace
+from vrampool._trace.pairing import BadRow, Rows, ShortSize, make_trace
 
 UNNAMED_LIBRARY = "trace"
 
@@ -24,7 +22,6 @@ _MOST_LINES_IN_A_ROW = 100
 _UNCLOSED = "a quote is not closed on this row"
 _DAY = 24 * 3600
 _ROW_END = "\x1e"
-
 
 
 class _Incomplete(BadRow):
@@ -51,6 +48,7 @@ class _Table:
             "device": Spellings(fields.parse_device),
             "kind": Spellings(fields.parse_kind),
             "line": Spellings(str),
+            "region": Spellings(str),
         }
 
     def add_lines(self, first_row: int, lines: list[str]) -> None:
@@ -88,7 +86,7 @@ class _Table:
                 self._doubtful_column = name
             self._add_row(first_row, texts)
             # A free's size is checked against its block's.
-            if name and looks_cut and not (name == "size" and self._actions[-1] == FREE):
+            if name and looks_cut and not (name == "size" and self._actions[-1] in fields.NEED_NO_SIZE):
                 return [f"row {row} has no line end, so its {name.title()} may be cut short"]
         return []
 
@@ -200,6 +198,7 @@ class _Table:
             streams=labels("stream"),
             libraries=labels("library"),
             lines=labels("line"),
+            regions=labels("region"),
         )
 
 

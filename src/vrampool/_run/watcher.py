@@ -1,0 +1,42 @@
+"""Writes the reports of a program that a signal kills.
+
+A handler inside the program would change what its signals do, and could not answer SIGKILL or a crash.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+from vrampool._run import launch
+
+_SECONDS_BETWEEN_LOOKS = 0.05
+# It leaves its parent at once, or the program would find a child that it did not start.
+_PROGRAM = f"import os; os.fork() and os._exit(0); import {__name__} as watcher; watcher.watch()"
+
+
+def start(settings: launch.Settings) -> None:
+    """Raises OSError."""
+    if os.getpid() == 1:  # a container's processes all end with its first
+        return
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("VRAMPOOL_RUN")}
+    subprocess.run(
+        [sys.executable, "-c", _PROGRAM, json.dumps(settings._asdict())],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        cwd="/",
+        env=variables
+        | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+        start_new_session=True,  # a terminal and `timeout` signal the whole group
+        check=False,
+    )
+
+
+def watch() -> None:
+    settings = launch.Settings(**json.loads(sys.argv[1]))
+    while os.path.exists(settings.usage_file) and launch.is_running(settings.first_process):
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    # A program that ends in good order has done this by itself, and removed the file.
+    if os.path.exists(settings.usage_file):
+        launch.close_for(settings)

@@ -1,0 +1,1 @@
+"""The report's page: its templates, its scripts, and what fills them."""

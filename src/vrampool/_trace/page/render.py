@@ -1,0 +1,155 @@
+"""Fills the page's templates, and packs the numbers that its scripts draw."""
+
+import base64
+import gzip
+import json
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vrampool import _core
+from vrampool._trace.bands import MOST_BANDS
+from vrampool._trace.model import Format, History, Integers, Trace, counted
+from vrampool._trace.summary import Summary
+
+_SCRIPTS = ("common", "steps", "readout", "timeline", "controls", "spread", "main")
+_LONGEST_NAME = 200
+_NO_REGION = "(no region)"
+# Okabe and Ito's, which colour-blind readers can tell apart.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#8b949e")
+
+
+class Line(NamedTuple):
+    """A total that is drawn over the bands."""
+
+    name: str
+    dash: str
+    values: Integers
+    peak: int
+
+
+@dataclass(frozen=True)
+class Section:
+    history: History
+    summary: Summary
+    simulated_peak: int | None
+    notes: list[str]
+
+    @property
+    def reserved_lines(self) -> list[Line]:
+        timeline, lines = self.summary.timeline, []
+        is_snapshot = self.history.format is Format.SNAPSHOT
+        if timeline.recorded is not None:
+            name = "reserved by PyTorch" if is_snapshot else "reserved"
+            lines.append(Line(name, "solid", timeline.recorded, int(timeline.recorded.max())))
+        if timeline.simulated is not None and self.simulated_peak is not None:
+            dash = "dot" if lines else "solid"
+            lines.append(
+                Line("reserved by vrampool (simulated)", dash, timeline.simulated, self.simulated_peak)
+            )
+        return lines
+
+    @property
+    def lines(self) -> list[Line]:
+        asleep = self.summary.timeline.asleep
+        return self.reserved_lines + (
+            [] if asleep is None else [Line("asleep", "dash", asleep, int(asleep.max()))]
+        )
+
+
+def render(title: str, trace: Trace, sections: list[Section]) -> str:
+    # Imported here, so that the other commands start without them.
+    import jinja2
+    from plotly.offline import get_plotlyjs
+
+    libraries = _colours([section.summary.libraries for section in sections])
+    regions = _colours([section.summary.regions for section in sections])
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_read),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        size=_core.format_size, counted=counted, shorten=_shorten, commas="{:,}".format, seconds=_seconds
+    )
+    environment.globals.update(no_region=_NO_REGION)
+    charts = list(map(_chart_data, sections, libraries, regions))
+    return environment.get_template("report.html").render(
+        title=title,
+        trace=trace,
+        is_snapshot=trace.format is Format.SNAPSHOT,
+        sections=sections,
+        colours=[{"library": each, "region": other} for each, other in zip(libraries, regions, strict=True)],
+        style=_read("report.css"),
+        script="\n".join(_read(f"{name}.js") for name in _SCRIPTS),
+        charts=_pack(json.dumps(charts, separators=(",", ":"))),
+        plotly=_pack(get_plotlyjs()),
+    )
+
+
+def _read(name: str) -> str:
+    return (resources.files(__package__) / name).read_text(encoding="utf-8")
+
+
+def _pack(text: str) -> str:
+    """Unpacked, Plotly alone is nearly 5 MB."""
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+
+
+def _shorten(name: str) -> str:
+    """Keeps the end, where a source line has its file, number and function."""
+    return name if len(name) <= _LONGEST_NAME else "…" + name[-_LONGEST_NAME:]
+
+
+def _seconds(time: float) -> str:
+    return f"{time:.6f}".rstrip("0").rstrip(".") + " s"
+
+
+def _colours(bands: list[list[str]]) -> list[dict[str, str]]:
+    """For each chart. A name has one colour in all of them, if there are colours enough."""
+    names = list(dict.fromkeys(name for chart in bands for name in chart))
+    return [
+        dict(zip(names if len(names) <= MOST_BANDS else chart, _COLOURS, strict=False)) for chart in bands
+    ]
+
+
+def _differences(values: Integers) -> list[int]:
+    """They repeat, so they pack far smaller than the values."""
+    differences: list[int] = np.diff(values, prepend=0).tolist()
+    return differences
+
+
+def _chart_data(section: Section, libraries: dict[str, str], regions: dict[str, str]) -> dict[str, Any]:
+    summary, timeline = section.summary, section.summary.timeline
+
+    def bands(names: list[str], colours: dict[str, str], live: list[Integers]) -> list[dict[str, Any]]:
+        return [
+            {"name": _shorten(name) or _NO_REGION, "colour": colours[name], "bytes": _differences(values)}
+            for name, values in zip(names, live, strict=True)
+        ]
+
+    return {
+        "events": _differences(timeline.events),
+        "microseconds": _differences((timeline.times * 1e6).round().clip(max=2**62).astype(np.int64)),
+        "libraries": bands(summary.libraries, libraries, timeline.by_library),
+        "regions": bands(summary.regions, regions, timeline.by_region),
+        "lines": [
+            {"name": each.name, "dash": each.dash, "bytes": _differences(each.values)}
+            for each in section.lines
+        ],
+        "peak": {"step": timeline.peak, "size": _core.format_size(summary.at_peak.total.nbytes)},
+        "failures": [
+            {
+                "step": step,
+                "size": _core.format_size(failure.size) if failure.size else "an absurd size",
+                "library": _shorten(failure.library),
+            }
+            for step, failure in zip(timeline.failures, section.history.failures, strict=True)
+        ],
+        "bounds": summary.spread.bounds,
+        "counts": [counts.tolist() for counts in summary.spread.by_library],
+    }
