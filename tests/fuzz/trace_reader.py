@@ -21,7 +21,7 @@ import numpy.ma  # noqa: F401 (or NumPy would import it again in each process)
 from campaign import run_for
 
 import vrampool
-from vrampool._trace.formats import snapshot, source
+from vrampool._trace.formats import plain_data, source
 from vrampool._trace.model import KINDS, Skipped, TraceError, no_progress
 from vrampool._trace.read import read_trace
 from vrampool._trace.replay import replay_history
@@ -31,10 +31,23 @@ from vrampool._trace.summary import summarise
 SAMPLES = Path(__file__).parent.parent / "samples"
 RMM_ROWS = list(csv.reader((SAMPLES / "rmm_log.dev0.csv").read_text().splitlines()))
 SNAPSHOT = gzip.decompress((SAMPLES / "torch_snapshot.pickle.gz").read_bytes())
-HEADER = ["Thread", "Time", "Action", "Pointer", "Size", "Stream", "Library", "Device", "Kind", "Line"]
+HEADER = [
+    "Thread",
+    "Time",
+    "Action",
+    "Pointer",
+    "Size",
+    "Stream",
+    "Library",
+    "Device",
+    "Kind",
+    "Line",
+    "Region",
+]
 NAMES = ["torch", "cupy", "m\xe9moire", "a, b; c|d", 'say "x"', "two\nlines", "<b>", *"defgh"]
 EDGES = [0, 1, -1, 255, 256, 2**31, 2**36, 2**40, 2**60, 2**60 + 1, 2**63, 2**64 - 1, 2**64]
 FIELDS = [*map(str, EDGES), *map(hex, EDGES), *KINDS, *HEADER, "allocate", "free", "reserved"]
+FIELDS += ["sleep", "wake"]
 FIELDS += ["allocate failure", "", " ", "none", "(nil)", "nan", "1e9", "1.000", "4,096", "8.0", "cuda:1"]
 FIELDS += ["23:59:59.999999", "9" * 5000, "x" * 101, "\0", "\x1e", "\x1b[0m", "\u0663", "\xb2", "\u2028"]
 VALUES = [*EDGES, 10**5000, None, True, 1.5, "", "\ud800.py", b"x", [], {}, [[]], [{}], (), {1}]
@@ -46,8 +59,9 @@ MOST_SECONDS, MOST_RESIDENT_KIB = 60, 1 << 20
 def recorded_rows(rng):
     """A sound trace in our own format, and the peak of each pool. Pools use the same few addresses."""
     # A field is known to be cut by the longer ones above it.
-    rows = [HEADER, ["1", "00:00:00", "allocate", "0xfffffff", "1", "0x0", "torch", "12", "device", ""]]
+    rows = [HEADER, ["1", "00:00:00", "allocate", "0xfffffff", "1", "0x0", "torch", "12", "device", "", ""]]
     live, peaks, clock = {("device", 12): {0xFFFFFFF: 1}}, {("device", 12): 1}, rng.randrange(90_000)
+    asleep = set()
     most_bits = rng.choice([20, 28, 28, 40, 56])
     for _ in range(rng.choice([1, 5, 40, 200])):
         kind, device = rng.choice(["device", *KINDS]), rng.choice([0, 0, 1, 12])
@@ -57,7 +71,11 @@ def recorded_rows(rng):
         action = rng.choice(
             ["reserved", "allocate failure", *["free" if pointer in blocks else "allocate"] * 9]
         )
-        if action == "free":
+        if action == "free" and rng.random() < 0.4:
+            action, size = "wake" if (pool, pointer) in asleep else "sleep", blocks[pointer]
+            asleep ^= {(pool, pointer)}
+        elif action == "free":
+            asleep.discard((pool, pointer))
             size = rng.choice([blocks.pop(pointer), "", 0])
             # What no other block at this address could be mistaken for may be left blank.
             others = [other for other, held in live.items() if other != pool and pointer in held]
@@ -67,10 +85,11 @@ def recorded_rows(rng):
                 device = ""
         elif action == "allocate":
             blocks[pointer] = size
-            peaks[pool] = max(peaks.get(pool, 0), sum(blocks.values()))
+        if awake := sum(size for at, size in blocks.items() if (pool, at) not in asleep):
+            peaks[pool] = max(peaks.get(pool, 0), awake)
         clock += rng.randrange(3)
         time = f"{clock // 3600:02}:{clock // 60 % 60:02}:{clock % 60:02}.250000"
-        address = hex(pointer) if action in ("allocate", "free") else ""
+        address = hex(pointer) if action in ("allocate", "free", "sleep", "wake") else ""
         stream, line = rng.choice(["0x0", "none", "0x1", "0x2b7b"]), f"{rng.choice(NAMES)}.py:3 (step)"
         fields = [
             1,
@@ -83,6 +102,7 @@ def recorded_rows(rng):
             device,
             kind,
             rng.choice([line, ""]),
+            rng.choice([*NAMES, "", ""]),
         ]
         rows.append([*map(str, fields)])
     return rows, peaks
@@ -102,7 +122,7 @@ def respell(rng, rows):
     """The same trace in other bytes."""
     order = rng.sample(range(len(rows[0])), len(rows[0])) if rng.random() < 0.7 else range(len(rows[0]))
     case, space = rng.choice([str, str.upper, str.lower]), rng.choice(["", "", " "])
-    keeps_case = [name in ("Library", "Line") for name in rows[0]]
+    keeps_case = [name in ("Library", "Line", "Region") for name in rows[0]]
     spelt = rng.choice([[], [], [["Run 7"], []]])
     end = rng.choice([[], [], [""]])
     for row in rows:
@@ -166,7 +186,7 @@ def figures(trace):
     pools = {
         history.pool: [
             *map(list, [history.events, history.sizes, history.times, history.reserved.totals]),
-            *map(list, [history.streams, history.libraries, history.lines]),
+            *map(list, [history.streams, history.libraries, history.lines, history.regions, history.sleeps]),
         ]
         for history in trace.pools
     }
@@ -191,21 +211,29 @@ def read(path, data):
 
 
 def check_summary(rng, history):
-    live, total, peak = {}, 0, 0
-    for event in history.events.tolist():
+    live, asleep, peak = {}, {}, 0
+    for event, sleeps in zip(history.events.tolist(), history.sleeps.tolist(), strict=True):
         if event >= 0:
-            live[event] = int(history.sizes[event])
+            live[event] = asleep.pop(event) if sleeps else int(history.sizes[event])
             assert live[event] > 0
-        total += live[event] if event >= 0 else -live.pop(~event)
-        peak = max(peak, total)
+        elif sleeps > 0:
+            asleep[~event] = live.pop(~event)
+        else:
+            (asleep if sleeps else live).pop(~event)
+        peak = max(peak, sum(live.values()))
+    held = [*live.values(), *asleep.values()]
     summary = summarise(history, history.reserved, rng.choice([10, 20_000]))
     timeline = summary.timeline
     assert peak == history.peak_live == summary.at_peak.total.nbytes
-    assert peak == sum(band[timeline.peak] for band in timeline.by_library.values())
-    assert (summary.never_freed.total.blocks, summary.never_freed.total.nbytes) == (len(live), total)
-    assert sum(counts.sum() for counts in summary.spread.by_library.values()) == len(history.sizes)
+    assert peak == sum(band[timeline.peak] for band in timeline.by_library)
+    assert (summary.never_freed.total.blocks, summary.never_freed.total.nbytes) == (len(held), sum(held))
+    assert sum(counts.sum() for counts in summary.spread.by_library) == len(history.sizes)
     assert timeline.times.tolist() == sorted(timeline.times)
-    assert 0 <= timeline.reserved.min() <= timeline.reserved.max() == history.reserved.totals.max(initial=0)
+    if timeline.recorded is not None:
+        assert 0 <= timeline.recorded.min() <= timeline.recorded.max() == history.reserved.totals.max()
+    if history.failures:
+        at_failure = sum(band[timeline.failures[-1]] for band in timeline.by_library)
+        assert history.failures[-1].live == at_failure == summary.at_last_failure.total.nbytes
 
 
 def respelt(rng, path):
@@ -276,7 +304,7 @@ def run_here(function, *arguments, progress, variables):
 def check(rng, path):
     is_end_to_end = rng.random() < 0.005
     if not is_end_to_end:
-        snapshot.run_in_child = run_here
+        plain_data.run_in_child = run_here
     source._CHUNK_BYTES = rng.choice([251, source._CHUNK_BYTES])
     trace = rng.choice(MUTATIONS)(rng, path)
     if trace is None:

@@ -37,6 +37,23 @@ Thread,Time,Action,Pointer,Size,Stream,Library,Device,Kind,Line
 1,26:00:00.000000,reserved,,{36 * MIB},,,0,device,
 """
 
+# Both regions sleep, CuPy works meanwhile, one region is freed asleep, and the other wakes and sleeps again.
+SLEEPING = f"""\
+Thread,Time,Action,Pointer,Size,Stream,Library,Device,Kind,Line,Region
+1,00:00:00.000000,reserved,,{96 * MIB},,,0,device,,
+1,00:00:01.000000,allocate,0xa000,{64 * MIB},0x0,torch,0,device,serve.py:3 (load),weights
+1,00:00:02.000000,allocate,0xb000,{32 * MIB},0x0,torch,0,device,serve.py:9 (fill),"<i>kv, ""b""\"
+1,00:00:03.000000,sleep,0xa000,{64 * MIB},0x0,torch,0,device,,weights
+1,00:00:03.000000,sleep,0xb000,{32 * MIB},0x0,torch,0,device,,
+1,00:00:03.000000,reserved,,{48 * MIB},,,0,device,,
+1,00:00:04.000000,allocate,0xc000,{48 * MIB},none,cupy,0,device,filter.py:7 (blur),
+1,00:00:05.000000,free,0xb000,,0x0,torch,0,device,,
+1,00:00:06.000000,reserved,,{112 * MIB},,,0,device,,
+1,00:00:06.000000,wake,0xa000,{64 * MIB},0x0,torch,0,device,,weights
+1,00:00:07.000000,free,0xc000,,none,cupy,0,device,,
+1,00:00:08.000000,sleep,0xa000,{64 * MIB},0x0,torch,0,device,,weights
+"""
+
 
 def save(folder, content):
     path = folder / "trace.csv"
@@ -44,10 +61,12 @@ def save(folder, content):
     return path
 
 
-def command(*arguments, **variables):
+def command(*arguments, ulimit=None, **variables):
     """Runs `vrampool`. A variable set to None is removed."""
     environment = {name: value for name, value in {**os.environ, **variables}.items() if value is not None}
     words = [sys.executable, "-m", "vrampool", *map(str, arguments)]
+    if ulimit:
+        words = ["bash", "-c", f'ulimit {ulimit}; exec "$@"', "bash", *words]
     return subprocess.run(words, env=environment, capture_output=True, text=True)
 
 

@@ -89,7 +89,7 @@ def test_a_pickle_that_calls_a_function_is_refused_and_not_run(load, tmp_path):
 
 
 BROKEN = {
-    "something else": ([1, 2], "is a pickle, but not a PyTorch memory snapshot"),
+    "something else": ([1, 2], "holds plain data, but not a PyTorch memory snapshot"),
     "cut": (SAMPLE[:30_000], "damaged or cut short"),
     "cut gzip": (SNAPSHOT.read_bytes()[:3_000], "the gzip data is cut short"),
     "huge memo index": (b"\x80\x04}r\xff\xff\xff\x7f.", "damaged"),

@@ -115,18 +115,19 @@ def close_for(settings: Settings) -> None:
 
 
 def _close(settings: Settings) -> None:
-    own_trace = _recording.path if _recording else None
-    if settings.trace:
-        for process, trace in _traces_of_ended_children(
-            Path(settings.trace), settings.first_process, settings.began
-        ):
-            if trace == own_trace:
-                continue
-            page = path_for_process(Path(settings.report), process) if settings.report else None
-            _finish_for_another(settings, trace, page if page and not page.exists() else None)
+    finish_for_ended_children(settings)
     with contextlib.suppress(OSError):
         usage.say(usage.summarise(settings.usage_file))
         os.unlink(settings.usage_file)
+
+
+def finish_for_ended_children(settings: Settings) -> None:
+    """A child with no Python has written no report, nor has one that was killed, as a Pool's workers are."""
+    own_trace = _recording.path if _recording else None
+    for process, trace in traces_of_children(settings).items():
+        if trace != own_trace and (process == settings.first_process or not is_running(process)):
+            page = path_for_process(Path(settings.report), process) if settings.report else None
+            _finish_for_another(settings, trace, page if page and not page.exists() else None)
 
 
 def _finish_for_another(settings: Settings, trace: Path, page: Path | None) -> None:
@@ -150,18 +151,16 @@ def _finish_recording(settings: Settings, recording: Recording) -> None:
         _report(settings, trace, page if os.getpid() == settings.first_process else path_for_process(page))
 
 
-def _traces_of_ended_children(first: Path, first_process: int, began: float) -> list[tuple[int, Path]]:
-    """A child with no Python has written no report, nor has one that was killed, as a Pool's workers are."""
-    found = []
+def traces_of_children(settings: Settings) -> dict[int, Path]:
+    if not settings.trace:
+        return {}
+    first, found = Path(settings.trace), {}
     with contextlib.suppress(OSError):
         for path in first.parent.iterdir():
             for process in (int(part) for part in path.name.split(".") if part.isascii() and part.isdigit()):
-                if (
-                    path == path_for_process(first, process)
-                    and (process == first_process or not is_running(process))
-                    and path.stat().st_mtime >= began
-                ):
-                    found.append((process, path))
+                with contextlib.suppress(FileNotFoundError):  # its own process has just finished with it
+                    if path == path_for_process(first, process) and path.stat().st_mtime >= settings.began:
+                        found[process] = path
     return found
 
 

@@ -38,5 +38,12 @@ def watch() -> None:
     while os.path.exists(settings.usage_file) and launch.is_running(settings.first_process):
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     # A program that ends in good order has done this by itself, and removed the file.
-    if os.path.exists(settings.usage_file):
-        launch.close_for(settings)
+    if not os.path.exists(settings.usage_file):
+        return
+    # The same signal may have reached the children, and one that holds a GPU takes seconds to end.
+    children = list(filter(launch.is_running, launch.traces_of_children(settings)))
+    launch.close_for(settings)
+    if children:
+        while any(map(launch.is_running, children)):
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        launch.finish_for_ended_children(settings)

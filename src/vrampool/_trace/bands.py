@@ -8,7 +8,7 @@ MOST_BANDS = 8
 
 
 def peaks(history: History, groups: Labels[str], changes: Integers) -> dict[int, int]:
-    """The highest sum of `changes` that each group of blocks reaches, by its code. The highest comes first."""
+    """By each group's code, the highest sum of `changes` that it reaches. The highest comes first."""
     owners = groups.codes[history.blocks()]
     order = np.argsort(owners, kind="stable")
     starts = np.flatnonzero(np.diff(owners[order], prepend=-1))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from vrampool._trace.model import History, Labels
+from vrampool._trace.model import History, Integers, Labels
 
 # In one table. A program has far fewer lines that allocate, but a trace may name any number.
 MOST_ROWS = 5_000
@@ -43,11 +43,11 @@ def live_after(history: History, events_done: int) -> Holdings:
 
 def never_freed(history: History) -> Holdings:
     """Sleeping blocks too."""
-    signs = np.sign(history.changes()) + history.sleeps
+    signs = np.sign(history.changes() + history.asleep_changes())
     return _holdings(history, _sum_by_block(history, signs, len(signs)) > 0)
 
 
-def _sum_by_block(history: History, signs: NDArray[np.int64], events_done: int) -> NDArray[np.intp]:
+def _sum_by_block(history: History, signs: Integers, events_done: int) -> NDArray[np.intp]:
     return np.bincount(history.blocks()[:events_done], signs[:events_done], len(history.sizes))
 
 

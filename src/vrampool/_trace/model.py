@@ -120,7 +120,7 @@ class History:
     path: Path
     format: Format
     pool: PoolName
-    # A block's number where it is allocated or wakes, and the complement (~number) where it is freed or sleeps.
+    # A block's number where it is allocated or wakes, and its complement (~) where it is freed or sleeps.
     events: Integers
     # By event: 1 where a block falls asleep, -1 where a sleeping block wakes or is freed, and otherwise 0.
     sleeps: NDArray[np.int8]

@@ -53,7 +53,7 @@ class ShortSize(BadRow):
 
 @dataclass(frozen=True)
 class Rows:
-    """By column. A BLANK kind or device is not known, nor is a size of 0 at a free, sleep, wake or failure."""
+    """By column. A BLANK kind or device is not known, nor a size of 0 at a free, sleep, wake or failure."""
 
     numbers: Integers
     actions: NDArray[np.uint8]

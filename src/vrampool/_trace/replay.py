@@ -80,7 +80,8 @@ class _Server:
     def _refusal(self, event: int, which_pass: str, error: Exception) -> TraceError:
         history = self._history
         size, row = int(history.sizes[history.events[event]]), history.row_of_request(event)
-        request = f"the {'wake of' if history.sleeps[event] else 'request for'} {size:,} bytes does not fit{which_pass}"
+        what = "wake of" if history.sleeps[event] else "request for"
+        request = f"the {what} {size:,} bytes does not fit{which_pass}"
         # No DoesNotFit: more memory would not help, so the search for the smallest limit must stop.
         if limit := limit_in_the_way(2 * size + _ADDRESSES_TO_GROW):
             return history.error_at(row, f"{request}: {out_of_addresses(limit)}")

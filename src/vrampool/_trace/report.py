@@ -81,15 +81,14 @@ def _make_section(history: History, most_steps: int, progress: Progress) -> Sect
             replay = simulate(history, 1, None, progress)
             notes.append(
                 ("" if is_recorded else "The trace does not say what was reserved. ")
-                + "The simulated line shows what vrampool would reserve, from a replay on the simulated device."
+                + "The simulated line shows what vrampool would reserve, from a replay with no GPU."
             )
             if replay.caveat:
                 notes.append(f"{replay.caveat}.")
         except TraceError as error:
             where = f" at {error.where}" if error.where else ""
             notes.append(
-                f"There is no line for what vrampool would reserve, because a simulated replay failed{where}: "
-                f"{error.cause}"
+                f"There is no line for vrampool, because a simulated replay failed{where}: {error.cause}"
             )
     progress("Summarising", None)
     summary = summarise(history, replay.reserved if replay else None, most_steps)

@@ -17,7 +17,7 @@ DEFAULTS = {"stream": "0", "library": "", "device": "0", "kind": "device", "line
 
 _REQUIRED_COLUMNS = ("action", "pointer", "size")
 _COLUMNS = (*_REQUIRED_COLUMNS, "time", *DEFAULTS)
-# RMM's first format, from rmm.csv_log(). Its Realloc does not say which block it replaces, so that is refused.
+# RMM's first format, from rmm.csv_log(). Its Realloc names no earlier block, so that is refused.
 _EARLY_RMM_COLUMNS = {
     "event type": "action",
     "address": "pointer",
@@ -40,7 +40,7 @@ class Header:
 
     @property
     def least_width(self) -> int:
-        """Line and Region are often blank, and an editor that trims white space takes the tabs before them."""
+        """Line and Region are often blank, and an editor that trims lines takes the tabs before them."""
         width = self.width
         while self.name_at(width - 1) in ("line", "region"):
             width -= 1
@@ -96,6 +96,8 @@ def _search(source: Source, batches: Iterator[_Batch]) -> tuple[Header, Iterator
     if not found:
         if source.gzip_ends_early and sum(len(lines) for _, lines in top) < MAX_HEADER_ROW:
             raise TraceError(source.path, None, "the gzip data is cut short, before any header")
+        if not source.start:
+            raise TraceError(source.path, None, "is empty")
         cause = (
             "is not a CSV trace or a PyTorch snapshot: "
             f"no header with Action, Pointer and Size in the first {MAX_HEADER_ROW} rows"

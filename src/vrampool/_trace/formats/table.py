@@ -22,6 +22,8 @@ _MOST_LINES_IN_A_ROW = 100
 _UNCLOSED = "a quote is not closed on this row"
 _DAY = 24 * 3600
 _ROW_END = "\x1e"
+# What ends a trace that is copied from Markdown. The opening one passes for a title.
+_FENCE = "```"
 
 
 class _Incomplete(BadRow):
@@ -151,7 +153,7 @@ class _Table:
             if texts[-1].endswith("\n"):
                 self.open_row = row, line
                 continue
-            if not "".join(texts).strip():
+            if "".join(texts).strip() in ("", _FENCE):
                 continue
             if len(texts) < least or "".join(texts[width:]).strip():
                 fault = _Incomplete if len(texts) < least else BadRow
@@ -178,6 +180,13 @@ class _Table:
         self._times.frombytes(times.tobytes())
         for name, column in codes.items():
             self._codes[name] += column
+
+    def time_warnings(self) -> list[str]:
+        """A column with no time at all is as good as absent."""
+        unreadable = np.isnan(np.asarray(self._times))
+        if unreadable.all() or not unreadable.any():
+            return []
+        return [f"row {self._numbers[unreadable.argmax()]}: its Time can't be read, so no times are used"]
 
     def rows(self) -> Rows:
         def labels(name: str) -> Labels[Any]:
@@ -229,7 +238,7 @@ def read_table(source: Source) -> Trace:
             raise _Incomplete(table.open_row[0], _UNCLOSED)
         if source.gzip_ends_early:
             warnings.append(f"the gzip data is cut short; dropped what follows row {lines.whole_rows}")
-        return make_trace(source.path, Format.CSV, table.rows(), warnings)
+        return make_trace(source.path, Format.CSV, table.rows(), warnings + table.time_warnings())
     except BadRow as bad:
         if bad.row != unterminated_row or not table.a_cut_explains(bad):
             raise

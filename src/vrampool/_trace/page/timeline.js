@@ -4,7 +4,7 @@ const MARGIN = { l: 68, r: 14, t: 26, b: 48 };
 // Room for the last state, and for the peak's label.
 const WIDTH_PAST_THE_END = 1.03;
 const HEIGHT_PAST_THE_TOP = 1.14;
-const NARROWEST_VIEW = { times: 1e-5, events: 2 };
+const NARROWEST_VIEW = { times: 1e-5, events: 0.5 };
 
 class Timeline {
   constructor(card, chart) {
@@ -97,12 +97,13 @@ class Timeline {
       ),
       ...shownLines.map((line) => trace(line, { line: { shape: "hv", width: 1.5, color: ink, dash: line.dash } })),
     ];
+    const mostTicks = this.axis === "events" ? range[1] - range[0] : Infinity; // there is no half event
     const xaxis = {
       range: [...range],
       title: { text: this.axis === "times" ? "seconds" : "events", standoff: 6 },
       ticks: "outside",
       tickangle: 0,
-      nticks: Math.max(3, Math.floor(this.area.width / 90)),
+      nticks: Math.max(3, Math.floor(Math.min(this.area.width / 90, mostTicks))),
       exponentformat: "none",
       separatethousands: true,
       showgrid: false,
