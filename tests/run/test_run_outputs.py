@@ -108,6 +108,8 @@ def test_a_full_disk_is_refused_before_the_program_starts(option):
 
 
 def test_the_trace_is_kept_if_its_report_cannot_be_written():
-    result = run("import vrampool; vrampool.pool().allocate(8)", "--report", "report.html", ulimit="-f 1000")
+    result = run(
+        "import os, vrampool; vrampool.pool().allocate(8); os.mkdir('report.html')", "--report", "report.html"
+    )
     assert (result.returncode, "report.html: can't be written" in result.stderr) == (0, True)
     assert figures(re.search("the trace is kept: (.*)", result.stderr)[1])["peak_live"] == 8

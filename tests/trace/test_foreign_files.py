@@ -1,4 +1,4 @@
-"""What else people bring: older formats, other encodings of a snapshot, and files that only look like traces."""
+"""What else people bring: older formats, a snapshot as JSON, and files that only look like traces."""
 
 import gzip
 import json
@@ -11,7 +11,8 @@ from vrampool._trace.model import TraceError
 from vrampool._trace.read import read_trace
 
 EARLY_RMM = """\
-Event Type,Device ID,Address,Stream,Size (bytes),Free Memory,Total Memory,Current Allocs,Start,End,Elapsed,Location
+Event Type,Device ID,Address,Stream,Size (bytes),Free Memory,Total Memory,\
+Current Allocs,Start,End,Elapsed,Location
 Alloc,1,0x7f20,0,2048,0,0,1,5e-05,0.2,0.2,sort.cu:4
 Alloc,1,0x7f90,0,512,0,0,2,0.50005,0.6,0.1,sort.cu:8
 Free,1,0x7f20,0,0,0,0,1,1.00005,1.1,0.1,sort.cu:9

@@ -83,7 +83,7 @@ def test_the_timeline_answers_hover_and_zoom(show):
     page = show(RECORDED)
     page.locator(".axis").first.select_option("events")
     chart = page.locator(".timeline").first
-    expect(chart.locator(".xtitle")).to_have_text("allocations and frees")
+    expect(chart.locator(".xtitle")).to_have_text("events")
     box = chart.locator(".nsewdrag").bounding_box()
     middle = box["y"] + box["height"] / 2
     page.mouse.move(box["x"] + box["width"] * 0.65, middle)
@@ -249,10 +249,10 @@ def test_a_narrow_window_overprints_and_cuts_off_nothing(show, trace, width):
     page.locator(".axis").first.select_option("events")
     page.set_viewport_size({"width": width, "height": 700})
     page.wait_for_function(
-        "() => [...document.querySelectorAll('.js-plotly-plot')].every((e) => e.layout.width === e.clientWidth)"
+        "[...document.querySelectorAll('.js-plotly-plot')].every(e => e.layout.width === e.clientWidth)"
     )
     labels = page.locator(".main-svg text, .legend label, .heading > *").evaluate_all(
-        "labels => labels.map((label) => ({text: label.textContent, ...label.getBoundingClientRect().toJSON()}))"
+        "all => all.map(label => ({text: label.textContent, ...label.getBoundingClientRect().toJSON()}))"
     )
     assert len(labels) > 20
     assert [each["text"] for each in labels if each["left"] < 0 or each["right"] > width] == []
@@ -288,7 +288,7 @@ def test_the_keyboard_alone_works_the_chart(show):
         expect(readout).to_contain_text(shown)
     whole = range_of(chart)
     page.keyboard.press("+")
-    assert range_of(chart) == pytest.approx([0.5, 0.5 + whole[1] / 2])
+    assert range_of(chart) == pytest.approx([0, whole[1] / 2])
     page.keyboard.press("End")
     assert range_of(chart)[1] == pytest.approx(whole[1])
     page.keyboard.press("0")

@@ -30,8 +30,8 @@ def test_a_trace_without_the_column_has_no_regions(read):
 
 
 def test_rows_may_end_before_a_blank_line_and_region(read):
-    text = "Action\tPointer\tSize\tLine\tRegion\nallocate\t0x1\t8\nallocate\t0x2\t8\ta.py\nallocate\t0x3\t8\t\tkv\n"
-    history = read(text).choose()
+    text = "Action,Pointer,Size,Line,Region\nallocate,0x1,8\nallocate,0x2,8,a.py\nallocate,0x3,8,,kv\n"
+    history = read(text.replace(",", "\t")).choose()
     assert (list(history.lines), list(history.regions)) == (["", "a.py", ""], ["", "", "kv"])
 
 

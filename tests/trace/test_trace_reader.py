@@ -253,7 +253,7 @@ def test_a_broken_row_names_the_file_the_row_and_the_cause(load, tmp_path, row, 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "is not a CSV trace"),
+        ("", "is empty"),
         (bytes(range(256)) * 9, "is not a CSV trace"),
         ("Title\nAction,Pointer,Bytes\n", "row 2: the header has no Size column"),
         ("Action,Pointer,Size,size\n", "row 1: the header has more than one Size column"),

@@ -27,6 +27,8 @@ function stepAt(positions, x) {
 // A column of pixels can show only its first and last step and its extremes, so only those are drawn.
 function stepsToDraw(positions, [from, to], columns, curves) {
   const steps = [stepAt(positions, from)];
+  const count = stepAt(positions, to) - steps[0] + 1;
+  if (count <= columns) return Array.from({ length: count }, (_, index) => steps[0] + index);
   for (let column = 1; column <= columns; ++column) {
     const [first, last] = [steps.at(-1) + 1, stepAt(positions, from + ((to - from) * column) / columns)];
     if (last < first) continue;
