@@ -19,6 +19,8 @@ _LONGEST_NAME = 200
 _NO_REGION = "(no region)"
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#8b949e")
+# In another order, or the largest region would look like the largest library.
+_REGION_COLOURS = _COLOURS[3:7] + _COLOURS[:3] + _COLOURS[7:]
 
 
 class Line(NamedTuple):
@@ -64,8 +66,8 @@ def render(title: str, trace: Trace, sections: list[Section]) -> str:
     import jinja2
     from plotly.offline import get_plotlyjs
 
-    libraries = _colours([section.summary.libraries for section in sections])
-    regions = _colours([section.summary.regions for section in sections])
+    libraries = _colours([section.summary.libraries for section in sections], _COLOURS)
+    regions = _colours([section.summary.regions for section in sections], _REGION_COLOURS)
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_read),
         autoescape=True,
@@ -109,12 +111,10 @@ def _seconds(time: float) -> str:
     return f"{time:.6f}".rstrip("0").rstrip(".") + " s"
 
 
-def _colours(bands: list[list[str]]) -> list[dict[str, str]]:
+def _colours(bands: list[list[str]], palette: tuple[str, ...]) -> list[dict[str, str]]:
     """For each chart. A name has one colour in all of them, if there are colours enough."""
     names = list(dict.fromkeys(name for chart in bands for name in chart))
-    return [
-        dict(zip(names if len(names) <= MOST_BANDS else chart, _COLOURS, strict=False)) for chart in bands
-    ]
+    return [dict(zip(names if len(names) <= MOST_BANDS else chart, palette, strict=False)) for chart in bands]
 
 
 def _differences(values: Integers) -> list[int]:
