@@ -249,7 +249,7 @@ def test_a_narrow_window_overprints_and_cuts_off_nothing(show, trace, width):
     page.locator(".axis").first.select_option("events")
     page.set_viewport_size({"width": width, "height": 700})
     page.wait_for_function(
-        "[...document.querySelectorAll('.js-plotly-plot')].every(e => e.layout.width === e.clientWidth)"
+        "() => [...document.querySelectorAll('.js-plotly-plot')].every(e => e.layout.width === e.clientWidth)"
     )
     labels = page.locator(".main-svg text, .legend label, .heading > *").evaluate_all(
         "all => all.map(label => ({text: label.textContent, ...label.getBoundingClientRect().toJSON()}))"

@@ -434,3 +434,10 @@ def test_the_last_failed_request_is_named_with_what_was_live(load, row, request_
 def test_a_failure_in_a_pool_with_no_allocations_names_the_pool(load):
     (warning,) = load("Action,Pointer,Size,Device\nallocate,0x10,8,0\nallocate failure,0,2048,1\n").warnings
     assert "failed with 0 B live in device 1," in warning
+
+
+def test_a_cut_in_the_first_character_after_a_quoted_line_break_drops_only_that_row(load):
+    text = 'Action,Pointer,Size,Library\nallocate,0x10,8,a\nallocate,0x20,8,"two\n\xe9'
+    trace = load(text.encode()[:-1])
+    assert trace.choose().peak_live == 8
+    assert trace.warnings[0].startswith("dropped the last row, 3")

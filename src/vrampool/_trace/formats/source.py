@@ -82,6 +82,7 @@ class Lines:
     def __init__(self, source: Source) -> None:
         self.whole_rows = 0
         self.unterminated_row: int | None = None
+        self.ends_in_a_character = False
         self._source = source
 
     def _text(self) -> Iterator[str]:
@@ -90,6 +91,7 @@ class Lines:
         line_ends = io.IncrementalNewlineDecoder(None, True)
         yield from map(line_ends.decode, map(characters.decode, self._source.chunks))
         # Half a character at the very end is left out, or it could pass for a further field.
+        self.ends_in_a_character = bool(characters.getstate()[0])
         yield line_ends.decode("", final=True)
 
     def batches(self) -> Iterator[tuple[int, list[str]]]:

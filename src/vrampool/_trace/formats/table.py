@@ -235,6 +235,8 @@ def read_table(source: Source) -> Trace:
             else:
                 table.add_lines(first_row, batch)
         if table.open_row and not source.gzip_ends_early:
+            if lines.ends_in_a_character:
+                unterminated_row = table.open_row[0]
             raise _Incomplete(table.open_row[0], _UNCLOSED)
         if source.gzip_ends_early:
             warnings.append(f"the gzip data is cut short; dropped what follows row {lines.whole_rows}")
