@@ -52,7 +52,9 @@ def test_a_snapshot_as_json_reads_as_its_pickle_does(read, encoding):
 
 
 def test_json_may_write_whole_numbers_with_a_point(read):
-    assert read(json.dumps([segment(block(512.0))])).choose().peak_live == 512
+    frames = [{"filename": "train.py", "line": 7.0, "name": "step"}]
+    history = read(json.dumps([segment(block(512.0, frames=frames))])).choose()
+    assert (history.peak_live, list(history.lines)) == (512, ["train.py:7 (step)"])
     with pytest.raises(TraceError, match="'size' is not a number"):
         read(json.dumps([segment(block(512.5))]))
 

@@ -81,9 +81,19 @@ def _read_with_limits(path: Path, data: bytes, convert: _Convert, progress: Prog
         raise TraceError(path, None, str(error)) from None
 
 
+def _whole_if_exact(text: str) -> int | float:
+    """Some writers of JSON add ".0" to every number. Past 2^53, they have lost digits."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) <= 2**53 else number
+
+
 def _load(data: bytes) -> object:
     try:
-        return _PlainData(io.BytesIO(data)).load() if is_pickle(data) else json.loads(data)
+        return (
+            _PlainData(io.BytesIO(data)).load()
+            if is_pickle(data)
+            else json.loads(data, parse_float=_whole_if_exact)
+        )
     except (Malformed, MemoryError):
         raise
     except Exception as error:  # pickle documents no complete list

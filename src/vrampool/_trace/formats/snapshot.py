@@ -87,9 +87,6 @@ def _items(value: object, what: str, kind: type[_Value]) -> list[_Value]:
 
 def _number(record: dict[str, Any], key: str, most: int = 2**64 - 1, default: int | None = None) -> int:
     value = record.get(key, default)
-    # Some writers of JSON add ".0". Past 2^53, they have lost digits.
-    if type(value) is float and value.is_integer() and value <= 2**53:
-        value = int(value)
     if type(value) is not int or not 0 <= value <= most:
         raise Malformed(f"{key!r} is {'missing' if value is None else f'not a number from 0 to {most:,}'}")
     return value
