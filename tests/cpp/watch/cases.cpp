@@ -311,7 +311,7 @@ void work_wakes_a_sleeper_and_queries_do_not() {
   SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
   SUCCEEDS(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
   kernel.write(block, 7, stream);
-  CHECK(vrampool_sleep(nullptr, nullptr, 0) != VRAMPOOL_SUCCESS);
+  CHECK(vrampool_sleep(nullptr, nullptr, 0) != VRAMPOOL_OK);
   CUgraph graph = nullptr;
   CUgraphExec replay = nullptr;
   SUCCEEDS(cuStreamEndCapture(stream, &graph));

@@ -168,7 +168,7 @@ def heap_mib():
     return (heap.taken + heap.mapped) >> 20
 
 
-def main(seconds, live_gib=8):
+def main(seconds, live_gib=16):
     stress, pool, rng = Stress(int(live_gib * 2**30)), vrampool.pool(), random.Random(0)
     findings = {"sleeps": 0, "resident_mib": [], "heap_mib": []}
     with ThreadPoolExecutor(THREADS) as threads:
@@ -183,7 +183,8 @@ def main(seconds, live_gib=8):
 
         pool.free_unused()
         pool.reset_peaks()
-        pool.limit = int(stress.most_live * 1.05) + pool.reserved
+        # Its few hundred blocks pin parts of pages, however small they are.
+        pool.limit = stress.most_live + max(stress.most_live // 20, 768 << 20) + pool.reserved
         began = time.monotonic()
         workers = start(list(MAKERS), began + seconds * 0.8)
         for tenth in range(1, 11):

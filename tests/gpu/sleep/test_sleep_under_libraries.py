@@ -165,7 +165,7 @@ def test_closed_variables_spill_when_an_operator_needs_the_room():
         variables = [vrampool.persistent(library, lambda: values) for library in libraries]
         for variable, library in zip(variables, libraries):
             with variable.on_device(library=library) as array:
-                array[0] = 7
+                torch.as_tensor(array, device="cuda")[0] = 7
         del array
         seed = torch.ones(1, device="cuda")
         assert seed.repeat(40 * MIB)[-1].item() == 1
