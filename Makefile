@@ -13,7 +13,7 @@ WITH_TOOLS = env PATH="$(abspath $(VENV))/bin:$(call folder_of,$(PYTHON),scripts
 IN_PARALLEL = $(shell $(PYTHON) -c 'import xdist; print("-n8")' 2> /dev/null)
 export SKBUILD_CMAKE_DEFINE := $(if $(SKBUILD_CMAKE_DEFINE),$(SKBUILD_CMAKE_DEFINE);)VRAMPOOL_WERROR=$(WERROR)
 
-.PHONY: demo test lint sanitize site gpu-test bench always
+.PHONY: demo test lint sanitize wheel site gpu-test bench always
 .DELETE_ON_ERROR:
 
 # $(PYTHON) itself runs the demo, since CuPy looks for CUDA's libraries in the interpreter's own site-packages.
@@ -33,6 +33,12 @@ sanitize: $(VENV)/build-tools.stamp
 	$(WITH_TOOLS) cmake -B build/sanitize -DVRAMPOOL_SANITIZE=ON -DPython_EXECUTABLE="$(abspath $(VENV_PYTHON))"
 	$(WITH_TOOLS) cmake --build build/sanitize --parallel $$(nproc)
 	$(WITH_TOOLS) ctest --test-dir build/sanitize --parallel $$(nproc) --output-on-failure --no-tests=error
+
+# In the folder that .venv's copy was built in, so nothing is compiled twice.
+wheel: $(VENV)/extra-package.stamp
+	rm -rf build/wheel wheelhouse
+	SKBUILD_BUILD_DIR=build/venv $(VENV_PYTHON) -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel .
+	$(WITH_TOOLS) auditwheel repair --wheel-dir wheelhouse build/wheel/*.whl
 
 site: build/site.stamp
 

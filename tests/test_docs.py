@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from support.building import NVCC
-from support.manual import EXAMPLES, PAGES
+from support.manual import EXAMPLES, PAGES, ROOT
 
 
 @pytest.mark.parametrize("example", [e for e in EXAMPLES if not e.needs_gpu], ids=lambda e: e.name)
@@ -16,6 +16,14 @@ def test_an_example_runs(example, tmp_path, monkeypatch):
         pytest.skip("its build tool is not installed")
     monkeypatch.chdir(tmp_path)
     example._replace(code=example.code.replace('library="cupy"', 'library="numpy"')).run()
+
+
+def test_each_message_of_the_troubleshooting_page_is_in_the_source():
+    files = [path for folder in ("core", "src") for path in (ROOT / folder).rglob("*.[chp][py]*")]
+    source = "".join(path.read_text() for path in files if path.suffix != ".pyc")
+    source = re.sub(r'"\s*f?"', "", source)  # joins the parts of a long string
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    assert [words for words in re.findall(r"^\| `(.*?)`", page, re.MULTILINE) if words not in source] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <charconv>
@@ -91,7 +92,7 @@ void Recorder::format_row(Action action, const PoolEvent& event, uint64_t micros
   static constexpr std::string_view kActions[] = {",allocate,", ",free,",  ",allocate failure,",
                                                   ",reserved,", ",sleep,", ",wake,"};
   static constexpr std::string_view kKinds[] = {",device,", ",pinned,", ",managed,"};
-  thread_local const auto thread = static_cast<uint64_t>(gettid());
+  thread_local const auto thread = static_cast<uint64_t>(syscall(SYS_gettid));
   uint64_t seconds = microseconds / 1'000'000;
   append_number(rows_, thread);
   append_number(rows_ += ',', seconds / 3600, 10, 2);
