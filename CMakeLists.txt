@@ -49,8 +49,7 @@ endif()
 # Every process under `vrampool run` loads this, so it must not bring the C++ runtime along.
 add_library(vrampool_preload MODULE preload/preload.cpp)
 target_compile_options(vrampool_preload PRIVATE ${warnings} -O2 -fno-exceptions)
-target_link_options(vrampool_preload PRIVATE LINKER:--as-needed
-                    "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/preload/versions.map")
+target_link_options(vrampool_preload PRIVATE LINKER:--as-needed)
 target_link_libraries(vrampool_preload PRIVATE ${CMAKE_DL_LIBS})
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -20,8 +20,15 @@ constexpr const char* kErrorsModule = "vrampool._base.errors";
 
 using WithoutGil = nb::call_guard<GilReleased>;
 
+// This thread has let go of the GIL by our own choice, so it may take it back.
+inline thread_local bool may_heed_signals = false;
+
 inline void wait_without_gil(const std::function<void()>& wait) {
   GilReleased released;
+  struct Heeding {
+    bool before = std::exchange(may_heed_signals, true);
+    ~Heeding() { may_heed_signals = before; }
+  } heeding;
   wait();
 }
 
@@ -44,6 +51,17 @@ nb::object call_python(nb::handle function, const char* format, Arguments... arg
 }
 
 inline void set_exception(nb::handle exception) { PyErr_SetObject(exception.type().ptr(), exception.ptr()); }
+
+// At the main thread's next step in Python. False if Python has no room to note it.
+inline bool raise_soon(nb::handle exception) {
+  auto raise = [](void* kept) {
+    set_exception(nb::steal(static_cast<PyObject*>(kept)));
+    return -1;
+  };
+  if (Py_AddPendingCall(raise, exception.ptr()) != 0) return false;
+  exception.inc_ref();
+  return true;
+}
 
 // None names no stream.
 inline StreamRef stream_of(std::optional<Stream> handle, bool lasting = false) {

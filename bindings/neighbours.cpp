@@ -57,6 +57,7 @@ void bind_neighbours(nb::module_& parent) {
       .def_ro("in_use", &Holding::in_use)
       .def_ro("asleep", &Holding::asleep)
       .def_ro("spare", &Holding::spare)
+      .def_ro("by_sleep", &Holding::by_sleep)
       .def_prop_ro("by_library", [](const Holding& holding) { return as_dict(holding.by_library); })
       .def_prop_ro("outside", [](const Holding& holding) { return as_dict(holding.outside); });
   nb::class_<Call>(module, "Call")

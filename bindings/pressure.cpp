@@ -14,40 +14,31 @@ void wait_without_gil_if_held(const std::function<void()>& wait) {
   holds_gil() ? wait_without_gil(wait) : wait();
 }
 
-// At the main thread's next step in Python. False if Python has no room to note it.
-bool raise_soon(nb::handle exception) {
-  auto raise = [](void* kept) {
-    set_exception(nb::steal(static_cast<PyObject*>(kept)));
-    return -1;
-  };
-  if (Py_AddPendingCall(raise, exception.ptr()) != 0) return false;
-  exception.inc_ref();
-  return true;
-}
-
-// Its function takes a device, or None for every one. A last resort's says whether it gave anything.
+// Its function takes a device, or None for every one. A last resort's also takes the least that would help,
+// and says whether it gave anything.
 class PythonProvider final : public Provider {
  public:
   PythonProvider(Cost its_cost, nb::object function) : Provider(its_cost), function_(std::move(function)) {}
 
   bool give(const Demand& demand) override {
-    if (!demand.is_shortage) return call(demand.device);
-    if (holds_gil()) return call_quietly(demand.device);
+    if (!demand.is_shortage) return call(demand);
+    if (holds_gil()) return call_quietly(demand);
     // The collector would run finalisers that may need the locks of the thread that is short.
-    return cost != Cost::garbage &&
-           run_errand([this, device = demand.device] { return call_quietly(device); });
+    return cost != Cost::garbage && run_errand([this, demand] { return call_quietly(demand); });
   }
 
  private:
-  bool call(int device) {
-    nb::object argument = nb::cast(device == Demand::kEveryDevice ? std::nullopt : std::optional(device));
-    return call_python(function_, "(O)", argument.ptr()).is(Py_True) || !is_last_resort(cost);
+  bool call(const Demand& demand) {
+    if (is_last_resort(cost))
+      return call_python(function_, "(in)", demand.device, static_cast<Py_ssize_t>(demand.bytes)).is(Py_True);
+    nb::object device = demand.device == Demand::kEveryDevice ? nb::none() : nb::cast(demand.device);
+    return call_python(function_, "(O)", device.ptr()), true;
   }
 
-  bool call_quietly(int device) {
+  bool call_quietly(const Demand& demand) {
     nb::error_scope keep_pending_error;
     try {
-      return call(device);
+      return call(demand);
     } catch (nb::python_error& error) {
       // Our errors, CuPy's and PyTorch's are of these two classes. Any other is a signal handler's, which
       // the program must still get.

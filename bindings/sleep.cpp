@@ -25,10 +25,19 @@ void warn_soon(const std::string& text) {
   std::fprintf(stderr, "%s\n", kept->c_str());
 }
 
+// The caller may be in a library's hook, which knows only the pool's own errors.
+void heed_signals_in_work() try {
+  if (may_heed_signals) heed_signals();
+} catch (nb::python_error& error) {
+  (GilHeld(), raise_soon(error.value()));
+  throw Error(VRAMPOOL_OUT_OF_MEMORY, "out of memory: a signal ended the wait for room to wake");
+}
+
 }  // namespace
 
 void bind_sleep(nb::module_& module) {
   process.warner = warn_soon;
+  process.sleeper.heed_signals_in_work = heed_signals_in_work;
   module.def("region_named", [](const std::string& name) -> int { return process.region_named(name); });
   module.def("current_region", []() -> int { return regions::of_this_thread(); });
   module.def("set_region", [](RegionId region) { regions::set_for_this_thread(region); });

@@ -15,8 +15,6 @@ void bind_streams(nb::module_& module) {
 
   nb::class_<AccessOrder>(module, "AccessOrder")
       .def(nb::init<int>())
-      .def("has_finished", &AccessOrder::has_finished)
-      .def_prop_ro("may_be_in_a_graph", &AccessOrder::may_be_in_a_graph)
       .def(
           "begin",
           [](AccessOrder& order, std::optional<Stream> stream, bool writes) {
@@ -51,17 +49,18 @@ void bind_streams(nb::module_& module) {
     DeviceScope scope(process.driver(), device);
     order_streams(process.driver(), leader, follower);
   });
-  module.def("copy", copy_anywhere, WithoutGil());
+  module.def("copy", [](int device, Address to, Address from, size_t size, Stream stream) {
+    wait_without_gil([&] { copy_anywhere(device, to, from, size, stream); });
+  });
 
   // One call, so that Ctrl-C can't leave a copy in flight to memory that Python then frees.
-  module.def(
-      "copy_and_wait",
-      [](int device, Address to, Address from, size_t size, Stream stream) {
-        copy_anywhere(device, to, from, size, stream);
-        DeviceScope scope(process.driver(), device);
-        process.driver().synchronize(stream);
-      },
-      WithoutGil());
+  module.def("copy_and_wait", [](int device, Address to, Address from, size_t size, Stream stream) {
+    wait_without_gil([&] {
+      copy_anywhere(device, to, from, size, stream);
+      DeviceScope scope(process.driver(), device);
+      process.driver().synchronize(stream);
+    });
+  });
 
   // For after a failure, when no event may be had. It does nothing where it would invalidate a capture.
   module.def(
@@ -81,6 +80,7 @@ void bind_streams(nb::module_& module) {
     return std::ranges::all_of(graphs.captures,
                                [](const auto& capture) { return capture->graph_is_gone.load(); });
   });
+  module.def("captures_seen", [] { return process.captures().seen_ever(); });
   module.def("capture_is_open", [] { return process.capture_is_open(); });
   module.def("announce_capture",
              [](Stream stream) { process.announce_capture(stream_of(stream), process.current_device()); });

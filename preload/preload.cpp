@@ -2,6 +2,7 @@
 // loads the pool when the process reaches for the driver. src/vrampool/_run/launch.py sets the variables.
 #include <dlfcn.h>
 #include <limits.h>
+#include <link.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
@@ -57,6 +58,29 @@ void* load_pool() {
   is_starting = false;
 }
 
+// The old kind of search path also serves the dependencies of whatever its owner opens.
+bool is_the_same_for_any_caller(const char* file) {
+  auto has_rpath = [](dl_phdr_info* object, size_t, void*) {
+    for (int index = 0; index < object->dlpi_phnum && *object->dlpi_name; ++index)
+      if (const auto& segment = object->dlpi_phdr[index]; segment.p_type == PT_DYNAMIC)
+        for (auto* one = reinterpret_cast<ElfW(Dyn)*>(object->dlpi_addr + segment.p_vaddr); one->d_tag; ++one)
+          if (one->d_tag == DT_RPATH) return 1;
+    return 0;
+  };
+  return !end_program && file && strchr(file, '/') && !strchr(file, '$') &&
+         !dl_iterate_phdr(has_rpath, nullptr);
+}
+
+// For a library that is linked with the driver, and brings it in unseen. Standing in for cuInit would catch
+// more of them, but would also displace the variables of that name that some loaders have.
+void* open_and_look(const char* file, int mode) {
+  void* library = real_dlopen()(file, mode);
+  if (!library) return nullptr;
+  if (dlsym(library, "cuDriverGetVersion")) watch_if_driver(kDriver, RTLD_NOLOAD);
+  dlerror();
+  return library;
+}
+
 [[gnu::constructor]] void begin() {
   const char *first = getenv("VRAMPOOL_RUN_FIRST"), *usage = getenv("VRAMPOOL_RUN_USAGE");
   const char* interpreter = getenv("VRAMPOOL_RUN_PYTHON");
@@ -101,16 +125,7 @@ extern "C" {
 // The loader finds files by who called it, so this must end in a jump, which the build's -O2 makes it.
 void* dlopen(const char* file, int mode) noexcept {
   watch_if_driver(file, mode);
-  return real_dlopen()(file, mode);
-}
-
-// For a library that is linked with the driver, and brings it in unseen. Its version hides it from dlsym.
-__asm__(".symver init_driver, cuInit@VRAMPOOL");
-int init_driver(unsigned flags) {
-  constexpr int kNoDevice = 100;
-  watch_if_driver(kDriver, RTLD_NOLOAD);
-  void* driver = real_dlopen()(kDriver, RTLD_LAZY | RTLD_NOLOAD);
-  return driver ? reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"))(flags) : kNoDevice;
+  return (is_the_same_for_any_caller(file) ? open_and_look : real_dlopen())(file, mode);
 }
 
 // Shells leave this way, past every destructor.

@@ -15,6 +15,7 @@ using namespace std::chrono_literals;
 
 // Python hands the GIL over every 5 ms, unless native code holds it. Emptying a cache waits for the GPU.
 constexpr auto kWaitForGil = 1s, kWaitForTask = 10s;
+constexpr auto kStep = 50ms;
 
 std::atomic<bool> has_ended = false;
 // Threads that have not got the GIL yet.
@@ -62,9 +63,13 @@ bool run_errand(std::function<bool()> task) {
     return --starting, false;
   }
   std::unique_lock lock(errand->mutex);
-  if (errand->changed.wait_for(lock, kWaitForGil, [&] { return errand->state != State::waiting; }) &&
-      errand->changed.wait_for(lock, kWaitForTask, [&] { return errand->state == State::done; }))
-    return errand->result;
+  // In steps, since an interpreter that exits leaves the task where it is.
+  auto reaches = [&](State state, std::chrono::milliseconds patience) {
+    for (; errand->state < state && patience > 0ms && !has_ended; patience -= kStep)
+      errand->changed.wait_for(lock, kStep, [&] { return errand->state >= state; });
+    return errand->state >= state;
+  };
+  if (reaches(State::running, kWaitForGil) && reaches(State::done, kWaitForTask)) return errand->result;
   errand->state = State::abandoned;
   ++overdue;
   return false;

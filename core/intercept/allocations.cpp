@@ -35,7 +35,8 @@ std::optional<CUresult> take_from_pool(Allocation wanted, StreamRef stream, CUde
     } sparing;
     std::optional<regions::Outside> outside;
     if (wanted.asker->stays_out_of_regions) outside.emplace();
-    wanted.start = pool.allocate({wanted.size, stream, wanted.asker->owner()});
+    Request request{wanted.size, stream, wanted.asker->owner()};
+    wanted.start = stream.is_named() ? pool.allocate_vouched(request) : pool.allocate(request);
   } catch (const Error& error) {
     // The driver may have a scrap left, but no limit would count that.
     // Nor would it be in the region.
@@ -101,7 +102,11 @@ CUresult allocate_in_order(Call& call, CUdeviceptr* start, size_t size, std::opt
   Allocation wanted{0, size, Kind::device, device, &asker_of(call), nullptr, Source::pool_in_stream_order};
   CUmemoryPool its_default = nullptr;
   if (!pool) cu().DeviceGetMemPool(&pool.emplace(), device);
-  if (start && cu().DeviceGetDefaultMemPool(&its_default, device) == CUDA_SUCCESS && *pool == its_default)
+  // The pool would start the primary context, beside a program's own.
+  bool is_welcome = pools_everything() || process.existing_pool(Kind::device, device) ||
+                    process.driver().has_context(device);
+  if (start && is_welcome && cu().DeviceGetDefaultMemPool(&its_default, device) == CUDA_SUCCESS &&
+      *pool == its_default)
     if (auto result = take_from_pool(wanted, {stream, Life::passing}, start)) return *result;
   return take_from_driver(call, wanted, start);
 }
@@ -159,8 +164,7 @@ CUresult trim_pool(Call& call, CUmemoryPool driver_pool, size_t kept) {
   Pool* pool = device && may_use_pools() ? process.existing_pool(Kind::device, *device) : nullptr;
   if (!pool) return result;
   Gauge own = books().pooled(*device).in_stream_order;
-  size_t unused = pool->with_ledger([](const Ledger& ledger) { return ledger.unused(); });
-  size_t held = own.now + unused;
+  size_t held = own.now + pool->unused();
   if (own.peak > 0 && held > kept) pool->trim(Pool::Trim::to_floor_no_wait, held - kept);
   return result;
 }
@@ -190,6 +194,7 @@ CUresult enable_peer_access(Call& call, CUcontext peer, unsigned) {
 void give_to_pool(const Allocation& allocation, StreamRef stream) {
   Pool& pool = process.pool(Kind::device, allocation.device);
   if (allocation.source == Source::pool) pool.set_subdivided(allocation.start, false);
+  if (stream.is_named() && allocation.size > kLargestSmall) pool.vouch_for_free(allocation.start, stream);
   pool.free(allocation.start, stream);
 }
 

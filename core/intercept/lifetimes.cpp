@@ -26,7 +26,7 @@ CUresult begin_capture(Call& call, CUstream handle, Word, Word, Word, Word, Word
   });
 }
 
-CUresult end_capture(Call& call, CUstream handle, CUgraph*) {
+CUresult end_capture(Call& call, CUstream handle, Word, Word, Word) {
   if (process.has_driver())
     process.captures().end_watched(call.stream(handle), false, [&] { call.pass_on(); });
   return call.pass_on_once();
@@ -155,7 +155,8 @@ CUresult release_primary(Call& call, CUdevice device) {
 
 Hooks lifetime_hooks() {
   return {{"cuStreamBeginCapture*", to<begin_capture, 32>},
-          {"cuStreamEndCapture", to<end_capture>, 10000},
+          {"cuStreamBeginRecapture*", to<begin_capture, 32>},
+          {"cuStreamEndCapture*", to<end_capture>},
           {"cuStreamCreate", to<create_stream>, 2000},
           {"cuStreamCreateWithPriority", to<create_stream>, 5050},
           {"cuStreamDestroy", to<destroy_stream>, 2000},

@@ -54,7 +54,7 @@ CUresult get_range(Call& call, CUdeviceptr* start, size_t* size, CUdeviceptr add
 
 // No later block at the same address has it, which is what caches of registrations go by.
 uint64_t id_of(const SeenBlock& block) {
-  return block.pool ? Loan::begin(*block.pool, block.start).value().tag : block.id;
+  return block.pool ? block.pool->tag_of(block.start, Loan::fresh_tag()).value() : block.id;
 }
 
 void correct(CUpointer_attribute which, void* answer, Address address) {

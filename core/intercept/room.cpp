@@ -26,7 +26,7 @@ bool give_back(Kind kind, int device, Pool::Trim how, size_t bytes) {
 bool is_hopeless(int device, size_t bytes) {
   Pool* pool = process.existing_pool(Kind::device, device);
   if (!pool) return true;
-  size_t unused = pool->with_ledger([](const Ledger& ledger) { return ledger.unused(); });
+  size_t unused = pool->unused();
   return unused == 0 || bytes > unused + process.device_memory(device).obtainable();
 }
 
@@ -46,7 +46,7 @@ void ask_neighbours_until(const std::function<bool()>& try_again, int device, si
   std::unique_ptr<Appeal> appeal = Process::neighbours->appeal(device);
   // Its own unused memory may make up the rest.
   Pool* pool = process.existing_pool(Kind::device, device);
-  size_t unused = pool ? pool->with_ledger([](const Ledger& ledger) { return ledger.unused(); }) : 0;
+  size_t unused = pool ? pool->unused() : 0;
   size_t wanted = bytes ? round_up(std::min(bytes, kSizeBound), kPageSize) : 2 * kHeadroom;
   if (wanted > unused && unused > 0 && appeal->make_room(wanted - unused, Favour::sleep) &&
       give_back_until(try_again, Kind::device, device, bytes))

@@ -29,7 +29,10 @@ inline Waited wait_as_a_free_would(CUcontext context, int device) {
   // Only the driver can wait beside a capture, or say that it forbids this. So it frees something of its own.
   CUdeviceptr decoy = 0;
   if (!(result = cu().MemAlloc(&decoy, 1))) result = cu().MemFree(decoy);
-  return {result == CUDA_ERROR_OUT_OF_MEMORY ? CUDA_SUCCESS : result, false};
+  if (void* on_host = nullptr;
+      result == CUDA_ERROR_OUT_OF_MEMORY && !(result = cu().MemHostAlloc(&on_host, 1, 0)))
+    result = cu().MemFreeHost(on_host);
+  return {result, false};
 }
 
 }  // namespace vrampool::core::watch

@@ -10,14 +10,12 @@ namespace vrampool::core::watch {
 
 template <class PassOn>
 CUresult as_work(PassOn pass_on) {
+  std::optional<Work> work;
   try {
-    process.sleeper.begin_work();
+    work.emplace();
   } catch (const std::exception& error) {
     return refuse_work(error);
   }
-  struct End {
-    ~End() { process.sleeper.end_work(); }
-  } end;
   return pass_on();
 }
 

@@ -1,6 +1,7 @@
 #include "neighbours/answers.hpp"
 
 #include "intercept/watch.hpp"
+#include "neighbours/card_appeal.hpp"
 #include "neighbours/program_name.hpp"
 
 namespace vrampool::core {
@@ -14,7 +15,8 @@ Status Answers::tell(Doing doing) {
   status.shares = shares;
   status.is_giving = doing == Doing::giving;
   status.is_asleep = process.sleeper.is_asleep();
-  status.idle_ms = static_cast<uint64_t>(std::max(0.0, process.sleeper.idle_time().count() * 1000));
+  if (!CardAppeal::is_any_under_way())
+    status.idle_ms = static_cast<uint64_t>(std::max(0.0, process.sleeper.idle_time().count() * 1000));
   status.sleeps_after_ms = sleeps_after_ms;
   process.for_each_device_pool([&](Pool& pool) { status.cards.push_back(holding_of(pool, doing)); });
   return status;
@@ -38,7 +40,8 @@ Holding Answers::holding_of(Pool& pool, Doing doing) {
   holding.by_library = seen.by_owner;
   bool is_able = !memory.was_locked && doing == Doing::nothing;
   if (is_able && shares && Clock::now() >= memory.offers_spare_from.load()) holding.spare = seen.spare;
-  if (is_able && sleeps_after_ms != Status::kNever) holding.by_sleep = seen.by_sleep;
+  if (is_able && sleeps_after_ms != Status::kNever && !CardAppeal::is_any_under_way())
+    holding.by_sleep = seen.by_sleep;
   return holding;
 }
 
@@ -50,6 +53,7 @@ void Answers::carry_out(Say request, const std::string& card) {
   if (request == Say::sleep) return sleep({.timeout = 5s});
   uint64_t idle_ms = sleeps_after_ms;
   if (idle_ms == Status::kNever) refuse("it has not chosen to sleep for others");
+  if (CardAppeal::is_any_under_way()) refuse("it is short of memory itself");
   sleep({.timeout = 500ms, .idle_for = Seconds(static_cast<double>(idle_ms) / 1000)});
 }
 

@@ -13,11 +13,13 @@ constexpr size_t kSlack = 64 * kMiB;
 // One that has just been given room is about to use it.
 CardAppeal::~CardAppeal() {
   if (!calls_.empty()) process.sleeper.note_work();
+  --under_way_;
 }
 
 // Any process may take the room before this one does, so it asks again, but not for ever.
 bool CardAppeal::make_room(size_t bytes, Favour dearest) try {
   dearest_ = dearest;
+  wanted_ = bytes;
   constexpr size_t kSpareRounds = 8;
   if (++rounds_ > kSpareRounds + neighbours_.size()) return false;
   look();
@@ -41,15 +43,16 @@ bool CardAppeal::make_room(size_t bytes, Favour dearest) try {
 
 void CardAppeal::take_turn() try {
   has_waited_for_turn_ = true;
-  if (open_folder()) turn_ = Turn::take(*folder_, card_);
+  if (open_folder() && !folder_->doors().empty()) turn_ = Turn::take(*folder_, card_);
 } catch (const std::exception&) {
   // It goes on without.
 }
 
 bool CardAppeal::may_help_later() const {
-  return std::ranges::any_of(neighbours_, [](const Neighbour& neighbour) {
-    return neighbour.call.status.sleeps_after_ms != Status::kNever && neighbour.holding.reserved > 0;
-  });
+  size_t bytes = 0;
+  for (const auto& [call, holding] : neighbours_)
+    bytes += call.status.sleeps_after_ms != Status::kNever ? holding.reserved : holding.spare;
+  return bytes > 0 && bytes + free_bytes() >= wanted_;
 }
 
 bool CardAppeal::open_folder() {
@@ -111,7 +114,7 @@ void CardAppeal::await(size_t bytes) {
     if (turn_) turn_->show_progress();
   for (const Call& call : calls_)
     if (call.state == Call::State::refused || call.state == Call::State::silent)
-      unwilling_.insert(call.door.name);
+      unwilling_[call.door.name] = call.refusal;
 }
 
 // A process that lacks the room for its context can't even ask the driver.

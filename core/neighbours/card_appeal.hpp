@@ -1,7 +1,7 @@
 // One shortage on one card, from the end of the process that is short.
 #pragma once
 
-#include <set>
+#include <atomic>
 
 #include "neighbours/choice.hpp"
 #include "neighbours/holders.hpp"
@@ -12,13 +12,16 @@ namespace vrampool::core {
 
 class CardAppeal final : public Appeal {
  public:
-  explicit CardAppeal(int device) : device_(device) {}
+  explicit CardAppeal(int device) : device_(device) { ++under_way_; }
   ~CardAppeal() override;
+
+  // Such a process makes no call to the GPU, but it is not idle.
+  static bool is_any_under_way() { return under_way_ > 0; }
 
   bool make_room(size_t bytes, Favour dearest) override;
   void take_turn() override;
   bool may_help_later() const override;
-  std::string holders() const override { return describe_holders(neighbours_, silent_); }
+  std::string holders() const override { return describe_holders(neighbours_, silent_, unwilling_); }
 
  private:
   bool open_folder();
@@ -28,15 +31,17 @@ class CardAppeal final : public Appeal {
   void await(size_t bytes);
   size_t free_bytes() const;
 
+  static inline std::atomic<int> under_way_ = 0;
+
   const int device_;
   Favour dearest_ = Favour::unused_memory;
   std::optional<Folder> folder_;
   std::string card_;
   std::vector<Neighbour> neighbours_;
   std::vector<Call> silent_, calls_;
-  std::set<std::string> unwilling_;  // the doors of those that have let this appeal down
+  Refusals unwilling_;
   std::shared_ptr<Turn> turn_;
-  size_t rounds_ = 0;
+  size_t rounds_ = 0, wanted_ = 0;
   bool has_waited_for_turn_ = false, has_seen_room_ = false;
 };
 

@@ -31,14 +31,6 @@ Descriptor new_socket() {
 
 }  // namespace
 
-std::optional<pid_t> own_user_behind(int socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 || peer.uid != geteuid())
-    return std::nullopt;
-  return peer.pid;
-}
-
 std::optional<Folder> Folder::open(bool may_create) {
   std::optional<std::string> path = environment::neighbours_folder();
   if (!path) return std::nullopt;
@@ -124,7 +116,11 @@ std::pair<Descriptor, std::string> Folder::listen() const {
   return {std::move(socket), name};
 }
 
-void Folder::remove(const std::string& name) const noexcept { unlinkat(descriptor_, name.c_str(), 0); }
+bool Folder::has(const std::string& name) const { return faccessat(descriptor_, name.c_str(), F_OK, 0) == 0; }
+
+void Folder::remove(const std::string& name) const noexcept {
+  if (descriptor_.is_intact()) unlinkat(descriptor_, name.c_str(), 0);
+}
 
 Descriptor Folder::open_file(const std::string& name) const {
   return Descriptor(

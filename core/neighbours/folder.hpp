@@ -25,6 +25,7 @@ class Folder {
   std::optional<Descriptor> connect(const Door& door) const;
   // The socket, which does not block, and its name.
   std::pair<Descriptor, std::string> listen() const;
+  bool has(const std::string& name) const;
   void remove(const std::string& name) const noexcept;
   Descriptor open_file(const std::string& name) const;
 
@@ -39,9 +40,5 @@ class Folder {
   std::string path_;
   Descriptor descriptor_;
 };
-
-// The id by which this process knows the one at the other end, or 0 if it can't see it. None for another
-// user.
-std::optional<pid_t> own_user_behind(int socket);
 
 }  // namespace vrampool::core

@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 // The program's descriptors are not ours to use up.
 constexpr size_t kMostCallers = 32;
 constexpr auto kTimeToSpeak = 5s, kStall = 10s, kWaitAtExit = 30s;
-constexpr Milliseconds kPulse(100);
+constexpr Milliseconds kPulse(100), kBetweenLooksAtDoor(30'000);
 
 // A thread starts with its maker's mask. A signal that landed on ours would interrupt none of the program's
 // waits.
@@ -54,7 +54,7 @@ void Listener::start(Folder folder, Answers& answers) {
 void Listener::close_at_exit() {
   if (getpid() != pid_) return;
   is_exiting_ = true;
-  folder_.remove(name_);
+  (std::lock_guard(door_mutex_), folder_.remove(name_));
   for (auto until = Clock::now() + kWaitAtExit; is_working_ && Clock::now() < until;)
     std::this_thread::sleep_for(1ms);
 }
@@ -74,8 +74,11 @@ void Listener::run() {
 bool Listener::wait_and_answer() {
   std::vector<pollfd> watched{{socket_, POLLIN, 0}, {job_has_ended_, POLLIN, 0}};
   for (const Caller& caller : callers_) watched.push_back({caller.socket, POLLIN | POLLRDHUP, 0});
-  poll(watched.data(), watched.size(), callers_.empty() && !job_ ? -1 : static_cast<int>(kPulse.count()));
-  if ((watched[0].revents | watched[1].revents) & POLLNVAL) return false;
+  bool is_at_rest = callers_.empty() && !job_;
+  int events = poll(watched.data(), watched.size(),
+                    static_cast<int>((is_at_rest ? kBetweenLooksAtDoor : kPulse).count()));
+  if (!socket_.is_intact() || !job_has_ended_.is_intact()) return false;
+  if (is_at_rest && events == 0 && !folder_.has(name_)) return listen_again(), true;
 
   if (watched[1].revents) job_has_ended_.silence();
   if (job_ && !is_working_) end_job();
@@ -87,6 +90,15 @@ bool Listener::wait_and_answer() {
   if (!job_) start_job();
   if (watched[0].revents) admit();
   return true;
+}
+
+// Something has cleaned /tmp.
+void Listener::listen_again() {
+  std::lock_guard lock(door_mutex_);
+  if (std::optional<Folder> folder = is_exiting_ ? std::nullopt : Folder::open(true)) {
+    std::tie(socket_, name_) = folder->listen();
+    folder_ = std::move(*folder);
+  }
 }
 
 void Listener::admit() {
@@ -157,7 +169,7 @@ void Listener::work() {
     job_->refusal = error.what();
   }
   is_working_ = false;
-  job_has_ended_.ring();
+  if (job_has_ended_.is_intact()) job_has_ended_.ring();
 }
 
 void Listener::end_job() {

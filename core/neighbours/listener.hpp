@@ -36,6 +36,7 @@ class Listener {
 
   void run();
   bool wait_and_answer();
+  void listen_again();
   void admit();
   bool attend(Caller& caller, short events);
   void start_job();
@@ -44,7 +45,8 @@ class Listener {
   bool is_stuck() const;
   void close_at_exit();
 
-  const Folder folder_;
+  std::mutex door_mutex_;  // the folder and the name change only under it
+  Folder folder_;
   Answers& answers_;
   const pid_t pid_;
   Bell job_has_ended_;

@@ -102,7 +102,7 @@ void Recorder::format_row(Action action, const PoolEvent& event, uint64_t micros
   rows_ += kActions[static_cast<int>(action)];
   if (action != Action::reserved) append_number(rows_ += "0x", event.start, 16);
   rows_ += ',';
-  if (action != Action::free) append_number(rows_, event.size);
+  if (action != Action::free && action < Action::sleep) append_number(rows_, event.size);
   rows_ += ',';
   if (action != Action::reserved && event.stream == 0) rows_ += "none";
   if (event.stream) append_number(rows_ += "0x", event.stream == kLegacyStream ? 0 : event.stream, 16);

@@ -27,6 +27,26 @@ Lane& Lanes::of_stream(StreamKey key) {
   return *(lasting_[key] = &lane);
 }
 
+Lane& Lanes::vouched_for(StreamKey identity) {
+  Lane& lane = vouched_[identity].lane;
+  lane.stream = identity;
+  lane.is_vouched = true;
+  return lane;
+}
+
+void Lanes::mark_vouched(const Lane& lane, Stream stream) {
+  if (auto& event = vouched_.at(lane.stream).last_free)
+    driver_.record_again(*event, stream);
+  else
+    event.emplace(driver_, driver_.record_event(stream));
+}
+
+void Lanes::collect_vouched(Epoch now) {
+  for (auto& [key, one] : vouched_)
+    if (one.lane.bytes > 0 && (!one.last_free || driver_.has_finished(*one.last_free)))
+      space_.move(one.lane, space_.clean, now);
+}
+
 bool Lanes::pass_on(StreamKey destroyed, StreamKey heir) {
   auto found = streams_.find(destroyed);
   if (found == streams_.end() || found->second.lasting || streams_.contains(heir)) return false;
@@ -119,8 +139,9 @@ void Lanes::sweep() {
   unlink_empty();
   std::erase_if(streams_,
                 [](const auto& entry) { return !entry.second.lasting && is_empty(entry.second.lane); });
+  std::erase_if(vouched_, [](const auto& entry) { return is_empty(entry.second.lane); });
   held_.remove_if([](const HeldLane& held) { return is_empty(held.lane); });
-  crowded_at_ = std::max(kRoomyCount, 2 * (streams_.size() + held_.size()));
+  crowded_at_ = std::max(kRoomyCount, 2 * count());
 }
 
 }  // namespace vrampool::core

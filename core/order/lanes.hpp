@@ -21,6 +21,12 @@ class Lanes {
   Lane parked, streamless;
 
   Lane& of_stream(StreamKey key);
+  // A second lane of a stream, for callers who vouch that no other stream uses a block past its free.
+  // Nothing may be handed over to it.
+  Lane& vouched_for(StreamKey identity);
+  // Ahead of each free into such a lane, on its own stream. Both need a DeviceScope.
+  void mark_vouched(const Lane& lane, Stream stream);
+  void collect_vouched(Epoch now);
   bool has(StreamKey key) const { return streams_.contains(key); }
   // Gives the lane of a destroyed stream, whose work has finished, to one that has none yet. False if not.
   bool pass_on(StreamKey destroyed, StreamKey heir);
@@ -48,7 +54,7 @@ class Lanes {
   size_t pending() { return awaiting_fence(space_.clean) + held_bytes(); }
 
   // Passing streams come and go, and each leaves a lane behind until it is collected.
-  bool is_crowded() const { return streams_.size() + held_.size() >= crowded_at_; }
+  bool is_crowded() const { return count() >= crowded_at_; }
   // Drops the lanes that have no ranges and await no blocks.
   void sweep();
 
@@ -60,11 +66,15 @@ class Lanes {
     Lane lane;
     bool lasting = false;
   };
+  struct VouchedLane : StreamLane {
+    std::optional<OwnedEvent> last_free;
+  };
   struct HeldLane {
     Lane lane;
     CaptureList graphs;
   };
 
+  size_t count() const { return streams_.size() + vouched_.size() + held_.size(); }
   void unlink_empty();
   Lane& held_by(CaptureList graphs, StreamKey stream);
 
@@ -80,6 +90,7 @@ class Lanes {
   FreeSpace& space_;
   const int device_;
   std::unordered_map<StreamKey, StreamLane> streams_;
+  std::unordered_map<StreamKey, VouchedLane> vouched_;
   std::unordered_map<Stream, Lane*> lasting_;
   std::list<HeldLane> held_;
   size_t crowded_at_ = kRoomyCount;

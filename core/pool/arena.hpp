@@ -6,9 +6,9 @@
 #include "base/spin_lock.hpp"
 #include "order/fences.hpp"
 #include "order/lanes.hpp"
-#include "pool/recent_blocks.hpp"
 #include "pool/setting.hpp"
 #include "space/block_table.hpp"
+#include "space/recent_blocks.hpp"
 #include "supply/page_supply.hpp"
 #include "supply/placement.hpp"
 
@@ -22,6 +22,8 @@ class Arena {
   Lane& lane_for(std::shared_ptr<Capture> capture, StreamKey key) {
     return lanes_.of_capture(std::move(capture), key);
   }
+  Lane& vouched_lane_for(StreamKey key) { return lanes_.vouched_for(identity_of(key)); }
+  void mark_vouched(const Lane& lane, Stream stream) { lanes_.mark_vouched(lane, stream); }
   // What a lane's requests take from.
   Lane& source_for(Lane& lane) { return lane.stream ? lane : space_.clean; }
   bool is_current(const Range* block, StreamKey key) const {

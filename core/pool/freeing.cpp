@@ -38,6 +38,7 @@ bool Pool::free_carefully(Address start, StreamRef stream, bool has_looked_for_c
   Owner owner = block->owner;
   size_t size = block->size;
   note_free(region, block);
+  if (budget_.ledger.overflow > 0) region.has_freed_strays |= region.arena.pages()->lies_on_strays(block);
   bool is_lent = loans_.outlasts_free(block);
   if (awaits_uses) {
     note_stream(region, stream, seen);
@@ -53,6 +54,16 @@ bool Pool::free_carefully(Address start, StreamRef stream, bool has_looked_for_c
     region.arena.put_back(block, *lane);
   if (lane == &region.arena.streamless()) region.reclaimer.note_streamless_free(owner, size);
   return true;
+}
+
+void Pool::vouch_for_free(Address start, StreamRef stream) {
+  Sighting seen = sight(stream);
+  Lock lock(lock_);
+  Range* block = find_live(start, Match::start);
+  if (!block || !block->lane->is_vouched) return;
+  // Any other stream is recorded for the block by its free.
+  if (Arena& arena = region_of(block).arena; seen.key && arena.is_own_stream(block, seen))
+    (arena.enter(), arena.mark_vouched(*block->lane, stream.handle));
 }
 
 void Pool::note_free(Region& region, Range* block) {

@@ -25,12 +25,15 @@ Address Pool::allocate_unusual(Request request) {
                                            : sight(request.stream);
 
   Lock lock(lock_);
-  await_opening(lock);
+  await_opening(lock, request.wrap_wait);
   Region& region = region_numbered(has_regions_ ? regions::of_this_thread() : 0);
   require_awake(region);
   Stay stay(region);
+  if (std::exchange(region.has_freed_strays, false)) drop_strays(region);
   // As the fast path would place it, so that observing changes nothing.
-  Lane& lane = capture ? region.arena.lane_for(capture, seen.key) : region.arena.lane_for(seen.key);
+  Lane& lane = capture                          ? region.arena.lane_for(capture, seen.key)
+               : request.is_vouched && seen.key ? region.arena.vouched_lane_for(seen.key)
+                                                : region.arena.lane_for(seen.key);
   // The host touches such a block at once, so not even its own stream's order can vouch for it.
   bool awaits_own_stream = is_on_host && seen.key && !request.knows_its_uses;
   if (awaits_own_stream) note_stream(region, request.stream, seen);
@@ -159,6 +162,15 @@ std::optional<std::pair<Block, LoanTag>> Pool::begin_loan(Address inside, LoanTa
   if (!block) return std::nullopt;
   if (!loans_.has(block)) require_awake(region_of(block));
   return std::pair(as_seen(block), loans_.begin(block, tag));
+}
+
+std::optional<LoanTag> Pool::tag_of(Address start, LoanTag fresh) {
+  Lock lock(lock_);
+  Range* block = find_live(start, Match::start);
+  if (!block) return std::nullopt;
+  LoanTag tag = loans_.begin(block, fresh);
+  loans_.end(block);
+  return tag;
 }
 
 std::optional<Block> Pool::resume_loan(LoanTag tag) {

@@ -21,6 +21,15 @@ class Pool {
   Address allocate(const Request& request);
   // False if no live block starts here.
   bool free(Address start, StreamRef stream = kOwnStream);
+  // For a caller who vouches that no other stream uses the block past its free, as those of cuMemAllocAsync
+  // do. Anyone may then have it once that one stream has passed the free. A small block is not worth an
+  // event.
+  Address allocate_vouched(Request request) {
+    request.is_vouched = request.size > kLargestSmall;
+    return request.is_vouched ? allocate_unusual(request) : allocate(request);
+  }
+  // Comes before such a block's free on a stream.
+  void vouch_for_free(Address start, StreamRef stream);
   // For a stream that is `none`: any stream may use the block. False if the address is in no live block.
   bool record_stream(Address address, StreamRef stream, Match match);
   // For a block with no stream, whose owner hands out parts of it. An address in it means such a part, so
@@ -40,6 +49,8 @@ class Pool {
   // Keeps the block at this address from reuse, even once it is freed, until the loan ends.
   // Unless the block has a tag already, it takes this one.
   std::optional<std::pair<Block, LoanTag>> begin_loan(Address inside, LoanTag tag);
+  // The same tag, with no loan. It wakes nothing.
+  std::optional<LoanTag> tag_of(Address start, LoanTag fresh);
   // One more loan, unless the block has been put back.
   std::optional<Block> resume_loan(LoanTag tag);
   void end_loan(Address start);
@@ -131,6 +142,7 @@ class Pool {
   bool may_be_off_card() const { return may_be_off_card_.load(std::memory_order_relaxed); }
   bool has_been_off_card() const { return has_been_off_card_; }
 
+  size_t unused() { return Lock(lock_), budget_.ledger.unused(); }
   // Fences first, so that `pending` is what is really unfinished.
   Statistics statistics();
   uint64_t driver_calls();
@@ -226,7 +238,8 @@ class Pool {
   void recount();
 
   // sleeping.cpp
-  void await_opening(Lock& lock);
+  void await_opening(Lock& lock, WaitWrapper wrap_wait = nullptr);
+  void drop_strays(Region& region);
   void require_awake(const Region& region) const;
   void set_presence(Range* block, Range::Presence presence, bool to_be_freed = false);
   void free_absent(Region& region, Range* block, CaptureList open);

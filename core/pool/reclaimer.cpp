@@ -176,6 +176,7 @@ void Reclaimer::collect() {
     arena_.lanes().collect(fences_.finished());
     collected_ = fences_.finished();
   }
+  arena_.lanes().collect_vouched(fences_.now());
   return_to_own_lanes();
 }
 

@@ -36,6 +36,8 @@ struct Region {
   const RegionId id;
   size_t in_use = 0;  // kept only for a named one
 
+  bool has_freed_strays = false;  // perhaps: see Pages::has_strays
+
   State state = State::awake;
   int visitors = 0;  // calls that have let go of the lock, and count on the pages to stay
   std::vector<Batch> batches;

@@ -49,7 +49,8 @@ bool Pool::ask_providers(Lock& lock, size_t size, const std::function<size_t()>&
   }
   for (Cost cost : kLastResorts)
     while (size_t wanted = missing()) {
-      if ((Unlocked(lock), setting_.reclaim(setting_.device, wanted, cost)) == 0) break;
+      size_t least = wanted - std::min(wanted - 1, budget_.host_room());
+      if ((Unlocked(lock), setting_.reclaim(setting_.device, least, cost)) == 0) break;
       if (try_again()) return true;
     }
   return false;
@@ -189,8 +190,8 @@ Range* Pool::wait_rather_than_fail(Lock& lock, Region& region, const Request& re
   if (request.size > budget_.headroom(request.owner, free, budget_.host_room())) return nullptr;
   Stream stream = request.stream.handle;
   bool has_own_lane = source.stream && !source.held,
-       stream_can_wait =
-           has_own_lane && setting_.is_device_memory() && !is_default_of_other_context(source.stream);
+       stream_can_wait = has_own_lane && !source.is_vouched && setting_.is_device_memory() &&
+                         !is_default_of_other_context(source.stream);
   // Twice as much each time, so that many small blocks cost few searches.
   for (size_t bytes = size; has_own_lane && bytes <= 2 * budget_.ledger.reserved; bytes *= 2) {
     if (!(stream_can_wait ? region.reclaimer.wait_for_uses_on_stream(stream, source, bytes)

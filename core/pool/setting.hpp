@@ -61,6 +61,7 @@ struct Request {
   bool knows_its_uses = false;
   // The caller would rather look elsewhere than wait or ask providers. Observers hear of no failure.
   bool has_fallback = false;
+  bool is_vouched = false;  // see Pool::allocate_vouched
 };
 
 struct Block {

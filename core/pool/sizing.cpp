@@ -218,9 +218,9 @@ void Pool::recount() {
     overflow += region.arena.overflow();
   });
   if (std::exchange(budget_.ledger.overflow, overflow) != overflow) note_unusual();
-  if (overflow > 0 && !std::exchange(has_overflowed_, true)) warn_of_overflow(setting_, budget_);
   if (bytes == budget_.ledger.reserved) return;
   budget_.ledger.set_reserved(bytes);
+  if (overflow > 0 && !std::exchange(has_overflowed_, true)) warn_of_overflow(setting_, budget_);
   observers_.tell(&Observer::reserved, {setting_.kind, setting_.device, 0, bytes});
 }
 

@@ -21,8 +21,17 @@ void Pool::set_shut(bool is_shut) {
   note_unusual();
 }
 
-void Pool::await_opening(Lock& lock) {
-  while (is_shut_) (Unlocked(lock), setting_.rouse());
+void Pool::await_opening(Lock& lock, WaitWrapper wrap_wait) {
+  while (is_shut_) (Unlocked(lock), wrap_wait ? wrap_wait(setting_.rouse) : setting_.rouse());
+}
+
+// Else they would serve new blocks, which the card may have room for by now.
+void Pool::drop_strays(Region& region) {
+  DeviceScope scope = region.arena.enter();
+  if (budget_.room_on_card() < kPageSize) return;
+  Recount recount{*this};
+  region.reclaimer.wait_a_moment();
+  region.arena.pages()->release_strays();
 }
 
 void Pool::require_awake(const Region& region) const {

@@ -60,8 +60,7 @@ bool Pressure::is_safe(Cost cost) const {
 size_t Pressure::spare_on(int device) const {
   size_t bytes = 0;
   process_.for_each_pool([&](Pool& pool) {
-    if (pool.setting().kind == Kind::pinned || pool.setting().device == device)
-      bytes += pool.with_ledger([](const Ledger& ledger) { return ledger.unused(); });
+    if (pool.setting().kind == Kind::pinned || pool.setting().device == device) bytes += pool.unused();
   });
   // The pinned pool's device need not be one that the program uses.
   if (!process_.driver().has_context(device)) return bytes;

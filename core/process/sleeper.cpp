@@ -167,15 +167,17 @@ void Sleeper::wake(const WakeOrder& order, bool then_enter) {
   for (Clock::duration pause = 5ms;; pause = std::min<Clock::duration>(2 * pause, 50ms)) {
     Appeals appeals = take_turns();
     for (int races = 0; races <= kMostRaces; ++races) {
-      std::optional<Needs> needs = try_to_wake(order, then_enter, false);
+      std::optional<Needs> needs = try_to_wake(order, then_enter, Try::on_card);
       if (!needs) return;
       if (!make_room(*needs, appeals)) break;
     }
-    if (Clock::now() >= deadline) {
-      bool is_queuing = then_enter && Clock::now() - began < kPatienceInQueue &&
-                        std::ranges::any_of(appeals, [](auto& one) { return one.second->may_help_later(); });
+    bool is_late = Clock::now() >= deadline;
+    bool may_get_help = std::ranges::any_of(appeals, [](auto& one) { return one.second->may_help_later(); });
+    if ((is_late || !may_get_help) && !try_to_wake(order, then_enter, Try::with_overflow)) return;
+    if (is_late) {
+      bool is_queuing = then_enter && may_get_help && Clock::now() - began < kPatienceInQueue;
       try {
-        if (!is_queuing) return void(try_to_wake(order, then_enter, true));
+        if (!is_queuing) return void(try_to_wake(order, then_enter, Try::last));
       } catch (const Error& error) {
         throw Error(error.status, error.what() + holders_of(appeals));
       }
@@ -198,16 +200,16 @@ auto Sleeper::take_turns() const -> Appeals {
   return appeals;
 }
 
-auto Sleeper::try_to_wake(const WakeOrder& order, bool then_enter, bool is_last_try) -> std::optional<Needs> {
+auto Sleeper::try_to_wake(const WakeOrder& order, bool then_enter, Try how) -> std::optional<Needs> {
   std::lock_guard lock(mutex_);
   std::vector<Move> moves = all_regions();
   std::erase_if(moves, [&](const Move& move) {
     return !Pool::is_asleep(*move.region) || (order.is_for_process && move.region->sleeps_by_name) ||
            !(order.regions.empty() || has(order.regions, move));
   });
-  if (is_last_try)
+  if (how == Try::last)
     wake_up(moves, true);
-  else if (!fits([&] { wake_up(moves, false); }))
+  else if (!fits([&] { wake_up(moves, how == Try::with_overflow); }))
     return Needs{room_to_wake(moves), wakes_};
   ++wakes_;
   if (order.regions.empty() && is_asleep_) {

@@ -50,9 +50,12 @@ class Sleeper {
   // Around every call that queues GPU work. Wakes the process first, and throws if it finds no room in time.
   void begin_work() {
     if (!gate_.try_enter()) [[unlikely]]
-      wake({.is_for_process = true, .timeout = kPatienceOfWork}, true);
+      wake({.is_for_process = true, .timeout = kPatienceOfWork, .heed_signals = heed_signals_in_work}, true);
   }
   void end_work() { gate_.leave(); }
+
+  // Set by the Python module.
+  std::atomic<void (*)()> heed_signals_in_work = nullptr;
 
   // Refuses an address in a region that sleeps. Call it inside the gate.
   void require_awake(Address inside) const;
@@ -77,8 +80,9 @@ class Sleeper {
   bool move_off_card(const SleepOrder& order, Clock::time_point deadline);
   void wake(const WakeOrder& order, bool then_enter);
   Appeals take_turns() const;
-  // None once it has woken. The last try may overflow, or throw.
-  std::optional<Needs> try_to_wake(const WakeOrder& order, bool then_enter, bool is_last_try);
+  // None once it has woken. Only the last try throws for lack of room.
+  enum class Try { on_card, with_overflow, last };
+  std::optional<Needs> try_to_wake(const WakeOrder& order, bool then_enter, Try how);
   bool make_room(const Needs& needs, Appeals& appeals) const;
   std::vector<Move> all_regions() const;
   void set_shut(bool is_shut);

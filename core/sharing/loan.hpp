@@ -10,12 +10,16 @@ namespace vrampool::core {
 
 class Loan {
  public:
-  // Of the live block at this address.
-  static std::optional<Loan> begin(Pool& pool, Address inside) {
-    // Random, so that a ticket for one block tells nothing of another's.
+  // Random, so that a ticket for one block tells nothing of another's.
+  static LoanTag fresh_tag() {
     LoanTag tag;
     checked(static_cast<int>(getrandom(&tag, sizeof tag, 0)), "getrandom");
-    auto lent = pool.begin_loan(inside, tag);
+    return tag;
+  }
+
+  // Of the live block at this address.
+  static std::optional<Loan> begin(Pool& pool, Address inside) {
+    auto lent = pool.begin_loan(inside, fresh_tag());
     return lent ? std::optional(Loan(pool, lent->first, lent->second)) : std::nullopt;
   }
   // None if the block has been freed, and all its loans have ended.

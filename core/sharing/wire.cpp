@@ -4,27 +4,37 @@
 #include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
 #include <mutex>
 #include <thread>
-#include <unordered_set>
+#include <unordered_map>
 
 namespace vrampool::core {
 namespace {
 
+using File = std::pair<dev_t, ino_t>;
+
+File file_behind(int number) {
+  struct stat facts{};
+  fstat(number, &facts);
+  return {facts.st_dev, facts.st_ino};
+}
+
 struct OpenDescriptors {
   std::mutex mutex;
-  std::unordered_set<int> numbers;
+  std::unordered_map<int, File> numbers;
 };
 
 OpenDescriptors& open_descriptors() {
   static auto* all = [] {
     auto unlock = [] { open_descriptors().mutex.unlock(); };
     auto close_all = [] {
-      for (int number : std::exchange(open_descriptors().numbers, {})) close(number);
+      for (auto [number, file] : std::exchange(open_descriptors().numbers, {}))
+        if (file_behind(number) == file) close(number);
       open_descriptors().mutex.unlock();
     };
     pthread_atfork([] { open_descriptors().mutex.lock(); }, unlock, close_all);
@@ -53,13 +63,21 @@ bool is_ready(int socket, short event, Milliseconds patience) {
 
 Descriptor::Descriptor(int number) : number_(number) {
   std::lock_guard lock(open_descriptors().mutex);
-  open_descriptors().numbers.insert(number);
+  open_descriptors().numbers[number] = file_behind(number);
 }
 
 Descriptor::~Descriptor() {
   if (number_ < 0) return;
   std::lock_guard lock(open_descriptors().mutex);
-  if (open_descriptors().numbers.erase(number_)) close(number_);
+  if (auto entry = open_descriptors().numbers.extract(number_);
+      entry && entry.mapped() == file_behind(number_))
+    close(number_);
+}
+
+bool Descriptor::is_intact() const {
+  std::lock_guard lock(open_descriptors().mutex);
+  auto entry = open_descriptors().numbers.find(number_);
+  return entry != open_descriptors().numbers.end() && entry->second == file_behind(number_);
 }
 
 Bell::Bell() : descriptor_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {}
@@ -79,10 +97,12 @@ int checked(int result, const char* call) {
   fail_sharing(std::string(call) + " failed: " + std::strerror(errno));
 }
 
-bool is_same_user(int connected_socket) {
+std::optional<pid_t> own_user_behind(int connected_socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
-  return getsockopt(connected_socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+  bool is_own =
+      getsockopt(connected_socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+  return is_own ? std::optional(peer.pid) : std::nullopt;
 }
 
 bool send_message(int socket, const Message& message, Milliseconds patience) {

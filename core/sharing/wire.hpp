@@ -22,6 +22,8 @@ class Descriptor {
   Descriptor& operator=(Descriptor&& other) noexcept { return std::swap(number_, other.number_), *this; }
   ~Descriptor();
   operator int() const { return number_; }
+  // False if the program has closed it, as daemons do. Its number may then be one of the program's own.
+  bool is_intact() const;
 
  private:
   int number_ = -1;
@@ -34,6 +36,7 @@ class Bell {
   void ring() const noexcept;
   void silence() const noexcept;
   operator int() const { return descriptor_; }
+  bool is_intact() const { return descriptor_.is_intact(); }
 
  private:
   Descriptor descriptor_;
@@ -97,7 +100,10 @@ constexpr Milliseconds kForever(-1), kNoTime(0);
 // Throws unless a system call's result is 0 or more.
 int checked(int result, const char* call);
 
-bool is_same_user(int connected_socket);
+// The id by which this process knows the one at the other end, or 0 if it can't see it. None for another
+// user.
+std::optional<pid_t> own_user_behind(int connected_socket);
+inline bool is_same_user(int connected_socket) { return own_user_behind(connected_socket).has_value(); }
 
 // False if the socket stayed full.
 bool send_message(int socket, const Message& message, Milliseconds patience = kForever);

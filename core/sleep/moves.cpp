@@ -113,7 +113,7 @@ void save_and_vacate(std::span<const Move> moves, const BackupStore& store,
   for (const Move& move : moves)
     for (Batch& batch : move.region->batches)
       savings.push_back({move, batch, (enter(*move.pool), streams.of(*move.pool))});
-  bool is_at_hand = store.pinned.with_ledger([&](const Ledger& ledger) { return ledger.unused() >= bytes; });
+  bool is_at_hand = store.pinned.unused() >= bytes;
   begin_saving(savings, store, is_at_hand ? 1 : store.threads);
 
   for (size_t done = 0; done < savings.size(); ++done) {

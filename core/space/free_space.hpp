@@ -18,6 +18,7 @@ struct Lane {
   size_t blocks = 0;  // that will come to it when they are freed
   Epoch last_free = 0;
   bool held = false;  // by graphs
+  bool is_vouched = false;
   // Only a stream's lane is ever idle: it is empty, and off the list of those that are active.
   bool is_idle = false;
   Lane* next_active = nullptr;

@@ -19,7 +19,7 @@ Range* PageSupply::overflow(const Need& need, size_t host_room) {
   size_t missing = shortfall_up_to(kHostZone);
   if (missing > host_room) return nullptr;
   // Each growth comes after every other remedy, so the steps get longer.
-  size_t step = std::clamp(round_down(overflow() / 8, kPageSize), missing, host_room);
+  size_t step = std::clamp(round_down(overflow() / 16, kPageSize), missing, host_room);
   Range* range = nullptr;
   bool has_fit = fits([&] {
     if (missing > 0) pages_.grow(pages_.plan_on_host(step, overflow() + host_room), {});
@@ -54,12 +54,28 @@ Range* PageSupply::take_with_least_of_host(const Need& need) {
 }
 
 void PageSupply::release_overflow() {
+  release_strays();
   if (!pages_.has_host_zone()) return;
   Holes pages;
   for (const Hole& hole : space_.holes(space_.clean, {kHostZone, kPageSize, Reach::kAll}))
     if (Span whole = pages_.covered_by(hole); whole.size > 0 && hole.first->zone == kHostZone)
       pages.push_back({whole, hole.first});
   release(pages);
+}
+
+// One run at a time, since a release cuts its hole.
+void PageSupply::release_strays() {
+  auto release_a_run = [&] {
+    for (const Hole& hole : space_.holes(space_.clean, {kCoarsestZone, kPageSize, Reach::kAll}))
+      if (Span run = pages_.first_on_host(pages_.covered_by(hole)); run.size > 0) {
+        Holes pages;
+        pages.push_back({run, hole.first});
+        return release(pages), true;
+      }
+    return false;
+  };
+  while (pages_.has_strays() && release_a_run()) continue;
+  pages_.chores.attempt();
 }
 
 }  // namespace vrampool::core

@@ -179,6 +179,17 @@ void Pages::give_up(Page& page) {
   if (uint64_t serial = std::exchange(page.serial, 0); serial && listener_) listener_(readers_[0], serial);
   count_for(page) -= page.size;
   ++vacated_;
+  strays_ -= std::exchange(page.is_stray, false);
+}
+
+Span Pages::first_on_host(Span pages) const {
+  Span run{0, 0};
+  for (auto page = pages_.lower_bound(pages.start); page != pages_.end() && page->first < pages.end();
+       ++page) {
+    if (!page->second.is_stray && run.size > 0) break;
+    if (page->second.is_stray) run = {run.size > 0 ? run.start : page->first, run.size + page->second.size};
+  }
+  return run;
 }
 
 std::vector<Span> Pages::present() const {
@@ -213,7 +224,8 @@ void Pages::refill(std::span<const Span> runs, std::span<const Image> images, si
       if (is_on_host && size > host_room)
         throw Error(VRAMPOOL_OUT_OF_MEMORY, "the pool has no room for a page");
       (is_on_host ? host_room : room) -= size;
-      fresh[page->first] = {.size = size, .is_on_host = is_on_host};
+      fresh[page->first] = {
+          .size = size, .is_on_host = is_on_host, .is_stray = is_on_host && !is_in_host_zone(page->first)};
     }
   }
   places.insert(places.end(), images.begin(), images.end());
@@ -229,7 +241,10 @@ void Pages::refill(std::span<const Span> runs, std::span<const Image> images, si
     chores.attempt();
     throw;
   }
-  for (const auto& [start, page] : fresh) count_for(pages_.at(start) = page) += page.size;
+  for (const auto& [start, page] : fresh) {
+    count_for(pages_.at(start) = page) += page.size;
+    strays_ += page.is_stray;
+  }
   vacated_ -= fresh.size();
 }
 

@@ -28,6 +28,10 @@ class Pages {
   size_t capacity() const { return capacity_; }  // of the card
   bool is_home(Address address) const;
   bool is_in_host_zone(Address page) const { return page - home_.start >= home_.size; }
+  // Pages of the card's zones that found no room there when they woke, and lie in host memory.
+  bool has_strays() const { return strays_ > 0; }
+  // The first run of these whole pages that lies there, or none.
+  Span first_on_host(Span pages) const;
   bool has_host_zone() const { return !host_homes_.empty(); }
   size_t count() const { return pages_.size(); }
   bool has_page(Address start) const { return pages_.contains(start); }
@@ -92,7 +96,7 @@ class Pages {
     size_t size;
     std::optional<PageHandle> handle{};
     uint64_t serial = 0;  // given when it is first asked for
-    bool is_on_host = false;
+    bool is_on_host = false, is_stray = false;
   };
   using Table = std::map<Address, Page>;
 
@@ -109,7 +113,7 @@ class Pages {
   std::vector<Span> host_homes_;
   Table pages_;
   size_t capacity_ = 0, bytes_ = 0, host_bytes_ = 0;
-  size_t vacated_ = 0;  // pages
+  size_t vacated_ = 0, strays_ = 0;  // pages
   Lane unmapped_;
   uint64_t last_serial_ = 0;
   PageListener listener_ = nullptr;

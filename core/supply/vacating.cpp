@@ -45,6 +45,13 @@ std::vector<Span> PageSupply::own_pages(const Range* block) const {
   return pages;
 }
 
+bool PageSupply::lies_on_strays(const Range* block) const {
+  bool found = false;
+  if (pages_.has_strays())
+    for_each_part(block, [&](Span part) { found |= pages_.first_on_host(pages_.touched_by(part)).size > 0; });
+  return found;
+}
+
 std::vector<Span> PageSupply::runs_of(std::span<const Span> pages, bool vacated) const {
   std::vector<Span> runs;
   for (Span page : pages) {

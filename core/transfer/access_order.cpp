@@ -32,7 +32,6 @@ void AccessOrder::begin(StreamRef stream, bool writes, WaitWrapper wrap_wait) {
   Driver& driver = process.driver();
   refuse_in_capture(stream);
   if (process.sleeper.is_asleep()) wrap_wait([] { Work(); });
-  captures_at_begin_ = process.captures().seen_ever();
   StreamKey key = key_of(stream, driver);
   for (const auto& [other, access] : accesses_) {
     if ((stream.is_named() && other == key) || !(writes || access.wrote)) continue;
@@ -42,12 +41,6 @@ void AccessOrder::begin(StreamRef stream, bool writes, WaitWrapper wrap_wait) {
     else if (!driver.has_finished(access.event))
       wrap_wait([&] { driver.wait_on_host(access.event); });
   }
-}
-
-bool AccessOrder::has_finished() const {
-  DeviceScope scope(process.driver(), device_);
-  return std::ranges::all_of(
-      accesses_, [](const auto& entry) { return process.driver().has_finished(entry.second.event); });
 }
 
 template <class Doomed>
@@ -61,7 +54,6 @@ void AccessOrder::drop_if(Doomed doomed, StreamKey spared) {
 
 void AccessOrder::end(StreamRef stream, bool wrote) {
   Driver& driver = process.driver();
-  may_be_in_a_graph_ |= process.captures().seen_ever() != captures_at_begin_;
   refuse_in_capture(stream);
   DeviceScope scope(driver, device_);
   StreamKey key = key_of(stream, driver);

@@ -19,9 +19,6 @@ class AccessOrder {
   void begin(StreamRef stream, bool writes, WaitWrapper wrap_wait);
   // With no stream, the access may have been on any.
   void end(StreamRef stream, bool wrote);
-  bool has_finished() const;
-  // A graph was captured during some access, and may know the address.
-  bool may_be_in_a_graph() const { return may_be_in_a_graph_; }
 
  private:
   struct Access {
@@ -33,8 +30,6 @@ class AccessOrder {
   void drop_if(Doomed doomed, StreamKey spared);
 
   int device_;
-  uint64_t captures_at_begin_ = 0;
-  bool may_be_in_a_graph_ = false;
   std::map<StreamKey, Access> accesses_;  // each stream's latest
 };
 

@@ -219,7 +219,7 @@ def test_an_install_that_can_be_told_to_fail_changes_nothing(run, trouble, cause
         from cuda.core import Device
         assert Device().memory_resource == "its own" and "{ALLOCATOR}" not in os.environ
         assert vrampool.pool().limit is vrampool.pool(device=1).limit is None
-        assert list(vrampool.install("cuda.core")) == ["cuda.core"]
+        assert vrampool.install("cuda.core").keys() - {{"driver"}} == {{"cuda.core"}}
     """)
 
 

@@ -54,7 +54,7 @@ def test_it_imports_each_library_to_learn_whether_it_can_be_pooled(tmp_path):
         import sys, types
         from vrampool import _adapters, _cli, _core
         sys.path.append({str(tmp_path)!r})
-        _adapters.LIBRARIES.clear()
+        [_adapters.LIBRARIES.pop(name) for name in list(_adapters.LIBRARIES) if name != "driver"]
         _adapters.LIBRARIES.update(sound="sound", damaged="damaged")
         sys.modules["vrampool._adapters.sound"] = types.SimpleNamespace(hook=lambda: ("pooled", "no snag"))
         _core.is_simulated = _core.check_cuda_driver = lambda: False

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy
 import pytest
 from support import MIB, Stream, holds_only, run_python, simulator
-from support.debugging_suite import *  # noqa: F403
-from support.debugging_suite import rows_of
+from support.suites.debugging import *  # noqa: F403
+from support.suites.debugging import rows_of
 from support.traces import TRACES, figures
 
 import vrampool

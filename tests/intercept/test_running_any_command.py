@@ -91,6 +91,26 @@ def test_a_child_that_never_uses_cuda_loads_neither_the_pool_nor_cpp(run):
     assert not re.search(r"libvrampool\.so|libstdc\+\+|libcuda", maps)
 
 
+def test_a_plug_in_that_brings_the_driver_in_is_pooled(run, driver_folder, tmp_path):
+    plug_in = [TESTS / "cpp/watch/unchanged.cpp"], "-shared", "-fPIC", f"-L{driver_folder}", "-l:libcuda.so.1"
+    stand_in.build(tmp_path / "unchanged", *plug_in)
+    (source := tmp_path / "source.cpp").write_text(
+        "#include <dlfcn.h>\nint main(int count, char** words) {"
+        ' return ((int (*)(int, char**))dlsym(dlopen("./unchanged", RTLD_NOW), "main"))(count, words); }'
+    )
+    result = run(stand_in.build(tmp_path / "host", [source], "-ldl"), 64)
+    assert re.search(ROW.replace("unchanged", "host", 1), result.stderr), result.stderr
+
+
+def test_a_loaders_variable_named_as_a_call_of_the_driver_stays_its_own(run, tmp_path):
+    (source := tmp_path / "loader.cpp").write_text(
+        "int (*cuInit)(unsigned); void load() { cuInit = nullptr; }"
+    )
+    library = stand_in.build(tmp_path / "libloader.so", [source], "-shared", "-fPIC")
+    (source := tmp_path / "source.cpp").write_text("void load(); int main() { load(); }")
+    assert run(stand_in.build(tmp_path / "program", [source], library)).returncode == 0
+
+
 def test_dlopen_still_searches_its_callers_own_path(tmp_path):
     (tmp_path / "own").mkdir()
     (source := tmp_path / "source.cpp").write_text(

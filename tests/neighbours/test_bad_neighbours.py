@@ -45,6 +45,23 @@ def test_rubbish_too_much_or_nothing_is_dropped(start, folder):
     assert program(all_are_intact)
 
 
+def test_a_program_that_closes_every_descriptor_keeps_its_own_files(folder, tmp_path):
+    (tmp_path / "file").write_bytes(b"0123456789abcdef")
+    run_python(f"""
+        import os, vrampool
+        from support.neighbours import command
+        vrampool.install()
+        vrampool.pool()
+        os.closerange(3, 100)
+        files = [os.open({str(tmp_path / "file")!r}, os.O_RDONLY) for _ in range(20)]
+        command("top")
+        if not os.fork():
+            os._exit(len([os.fstat(file) for file in files]))
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 20
+        assert [os.read(file, 4) for file in files] == [b"0123"] * 20
+    """)
+
+
 @as_root
 def test_another_user_is_never_answered(start, folder):
     start()

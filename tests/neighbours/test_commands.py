@@ -40,6 +40,7 @@ def test_off_a_terminal_it_prints_once_in_80_columns_and_names_stay_text(start):
     assert "[bold red]x[/]" in text
     assert not {"\x1b", "\x9b"} & set(text)
     assert max(map(len, text.splitlines())) <= 80
+    assert f"{program.pid} " in command("top", COLUMNS="40").stdout
 
 
 def test_on_a_terminal_it_stays_until_q(start):

@@ -8,10 +8,11 @@ import time
 
 import pytest
 from support import MIB, run_python
-from support.children import drop
+from support.children import drop, eventually
 from support.neighbours import all_are_intact, await_offer, command, hoard, keep
 
 import vrampool
+from vrampool import _core
 
 
 def reserve(size):
@@ -26,6 +27,14 @@ def train(size):
 
     hoard(size)
     threading.Thread(target=steps, daemon=True).start()
+
+
+def interrupt_an_allocation():
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        vrampool.pool().allocate(1)
+    except KeyboardInterrupt:
+        return "interrupted"
 
 
 def hold_the_gil():
@@ -112,6 +121,39 @@ def test_two_that_wake_at_the_same_moment_go_one_after_the_other(start):
         assert [child.answer() for child in both] == [True, True]
         for child in both:
             child(vrampool.sleep)
+
+
+def test_one_that_is_short_itself_is_not_taken_for_idle(start):
+    stopped, short = start(share=True), start(sleep_when_idle=0)
+    stopped(keep, 100 * MIB), short(keep, 60 * MIB)
+    os.kill(stopped.pid, signal.SIGSTOP)  # so that the other's appeal lasts
+    short.ask(keep, 100 * MIB, 1)
+
+    def is_offering_sleep():
+        call = _core.neighbours.call(short.pid)
+        while call.listen():
+            pass
+        return call.cards[0].by_sleep > 0
+
+    eventually(lambda: not is_offering_sleep())
+    with pytest.raises(vrampool.OutOfMemoryError):
+        short.answer()
+    assert is_offering_sleep()
+
+
+def test_a_neighbours_reason_for_refusing_is_passed_on(start, monkeypatch):
+    monkeypatch.setenv("VRAMPOOL_PINNED_LIMIT", "8MiB")
+    start(sleep_when_idle=0)(keep, 120 * MIB)
+    with pytest.raises(vrampool.OutOfMemoryError, match=r"refused: .*VRAMPOOL_PINNED_LIMIT"):
+        start()(keep, 120 * MIB)
+
+
+def test_a_wake_in_the_queue_lets_other_threads_run_and_heeds_ctrl_c(start):
+    waker, worker = start(), start(sleep_when_idle=600)
+    waker(keep, 120 * MIB), waker(vrampool.sleep), worker(keep, 120 * MIB)
+    assert waker(interrupt_an_allocation) == "interrupted"
+    worker(drop), worker(vrampool.free_unused)
+    assert waker(all_are_intact)
 
 
 def test_cards_are_matched_whatever_their_numbers(start, monkeypatch, tmp_path):

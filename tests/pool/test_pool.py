@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy
 import pytest
 from support import GIB, MIB, clean_pool, holds_only, simulator
-from support.device_suite import *  # noqa: F403
-from support.pool_suite import *  # noqa: F403
+from support.suites.device import *  # noqa: F403
+from support.suites.pool import *  # noqa: F403
 
 import vrampool
 from benchmarks.sections import scale

@@ -19,7 +19,7 @@ from support.disturbed_calls import (
     scenarios_without,
     values_of,
 )
-from support.host_suite import is_pinned
+from support.suites.host import is_pinned
 
 import vrampool
 

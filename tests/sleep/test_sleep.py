@@ -9,8 +9,9 @@ import numpy
 import pytest
 from support import GIB, MIB, Stream, holds_only, run_python, simulator
 from support.children import Child, held
-from support.sleep_suite import *  # noqa: F403
-from support.sleep_suite import filled, is_intact
+from support.neighbours import command
+from support.suites.sleep import *  # noqa: F403
+from support.suites.sleep import filled, is_intact
 
 import vrampool
 from vrampool import _core
@@ -103,7 +104,7 @@ def test_the_whole_process_wakes_once_a_neighbour_has_left_the_card(tmp_path):
     code = """
         import pytest, vrampool
         from support.children import Child, drop
-        from support.sleep_suite import filled, is_intact, take
+        from support.suites.sleep import filled, is_intact, take
 
         buffer = filled(vrampool.pool(), "60MiB")
         vrampool.sleep()
@@ -139,12 +140,40 @@ def test_a_region_holds_only_its_own_threads_blocks(pool):
 
 def test_a_trace_has_regions_sleeps_and_wakes(pool, tmp_path):
     name = 'a "wide", <b>region'
-    with vrampool.record(tmp_path / "trace.csv"), vrampool.region(name), pool.allocate(8 * MIB):
+    with vrampool.record(tmp_path / "trace.csv"), vrampool.region(name), pool.allocate(8 * MIB + 1):
         vrampool.sleep(name)
         vrampool.wake(name)
     with open(tmp_path / "trace.csv", newline="") as file:
         actions = [row["Action"] for row in csv.DictReader(file) if row["Region"] == name]
     assert actions == ["allocate", "sleep", "wake", "free"]
+    assert command("report", tmp_path / "trace.csv", "-o", tmp_path / "page.html").returncode == 0
+    assert "<b>region" not in (tmp_path / "page.html").read_text()
+
+
+def test_a_variable_and_a_backup_belong_to_no_region_and_no_leak_check(pool):
+    variable = vrampool.persistent("first used in a region", lambda: numpy.full(MIB, 7))
+    with vrampool.check_leaks():
+        with vrampool.region("cache"), variable.on_device():
+            pass
+        vrampool.sleep(discard="cache")
+    with variable.on_device("r", library="numpy") as array:
+        assert (array == 7).all()
+    variable.clear()
+
+
+@pytest.mark.filterwarnings("ignore:vrampool")
+def test_pages_that_woke_in_host_memory_do_not_serve_new_blocks(pool):
+    pool.limit, pool.overflow = 128 * MIB, 128 * MIB
+    with vrampool.region("weights"):
+        weights = filled(pool, 96 * MIB)
+    vrampool.sleep("weights")
+    with pool.allocate(96 * MIB):
+        assert vrampool.wake().overflow == 64 * MIB
+        assert is_intact(weights)
+    vrampool.free_unused()
+    weights.free()
+    with vrampool.region("weights"), pool.allocate(96 * MIB):
+        assert vrampool.stats().overflow == 0
 
 
 def test_overflow_warns_once():
@@ -155,7 +184,7 @@ def test_overflow_warns_once():
         buffers = [vrampool.pool().allocate("8MiB") for _ in range(4)]
         assert vrampool.stats().overflow == 24 << 20
     """
-    assert run_python(code).stderr.count("has begun to overflow") == 1
+    assert run_python(code).stderr.count("is full at 8.00 MiB, and has begun to overflow") == 1
 
 
 def test_stats_that_an_earlier_version_pickled_have_the_new_fields(pool):

@@ -65,26 +65,37 @@ def test_one_that_is_open_or_held_stays(pool, variables):
 
 def test_one_that_a_graph_may_know_stays(pool, variables):
     stream = Stream()
-    with variables[1].on_device():
-        simulator.begin_capture(stream.ptr)
-        _core.notice_capture(stream.ptr)
-        graph = simulator.end_capture(stream.ptr)
-    pool.allocate(48 * MIB).free()
-    assert downloads(variables) == [1, 0, 1]
+    with variables[1].on_device() as kept:
+        pass
+    simulator.begin_capture(stream.ptr)
+    _core.notice_capture(stream.ptr)
+    simulator.fill(kept.__cuda_array_interface__["data"][0], 16 * MIB, 0, stream.ptr)
+    graph = simulator.end_capture(stream.ptr)
+    del kept
+    with pytest.raises(vrampool.OutOfMemoryError):
+        pool.allocate(64 * MIB)
+    simulator.launch_graph(graph, stream.ptr)
+    assert vrampool.stats().asleep == 0
     simulator.destroy_graph(graph)
 
 
-def test_one_whose_work_never_finishes_stays(pool, variables, monkeypatch):
+def test_one_stays_while_work_on_a_kept_array_may_be_queued(pool, variables, monkeypatch):
     monkeypatch.setattr("vrampool._persistent.spill._PATIENCE", 0.01)
     stream = Stream(held=True)
-    with variables[1].on_device(stream=stream) as array:
-        simulator.fill(array.__cuda_array_interface__["data"][0], 4, 0, stream.ptr)
-    del array
-    for at in (0, 2):
-        with variables[at].on_device(stream=Stream()):
-            pass
-    with pool.allocate(32 * MIB):
-        assert downloads(variables) == [1, 0, 0]
+    with variables[1].on_device("r", stream=Stream()) as kept:
+        pass
+    simulator.fill(kept.__cuda_array_interface__["data"][0], 16 * MIB, 0, stream.ptr)
+    del kept
+    with pytest.raises(vrampool.OutOfMemoryError):
+        pool.allocate(64 * MIB)
+    stream.resume()
+    pool.allocate(64 * MIB).free()
+
+
+def test_none_leaves_for_a_request_that_could_not_fit_anyway(pool, variables):
+    with pool.allocate(16 * MIB), pytest.raises(vrampool.OutOfMemoryError):
+        pool.allocate(52 * MIB)
+    assert downloads(variables) == [0, 0, 0]
 
 
 def test_one_that_has_left_can_be_written_cleared_or_slept(pool, variables):

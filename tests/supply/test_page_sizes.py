@@ -2,8 +2,8 @@
 
 import pytest
 from support import GIB, KIB, MIB, PAGE, Stream, holds_only, simulator
-from support.page_suite import *  # noqa: F403
-from support.page_suite import calls_for
+from support.suites.page import *  # noqa: F403
+from support.suites.page import calls_for
 
 import vrampool
 from benchmarks.sections.changing_sizes import share_usable

@@ -4,7 +4,7 @@ import random
 
 import pytest
 from support import GIB, MIB, Stream, simulator
-from support.page_suite import calls_for
+from support.suites.page import calls_for
 
 from benchmarks.sections.changing_sizes import serve
 

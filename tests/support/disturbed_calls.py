@@ -18,7 +18,7 @@ import pytest
 
 import vrampool
 from support import KIB, Stream, holds_only, simulator
-from support.host_suite import is_pinned, random_bytes
+from support.suites.host import is_pinned, random_bytes
 from vrampool import _core
 from vrampool._arrays import libraries
 from vrampool._persistent import access, variables

@@ -7,7 +7,7 @@ import sys
 
 import vrampool
 from support.children import eventually, held
-from support.sleep_suite import filled, is_intact
+from support.suites.sleep import filled, is_intact
 from vrampool import _core
 
 

@@ -7,8 +7,8 @@ import weakref
 import numpy
 import pytest
 from support import MIB, ByteAt, Stream, clean_pool, simulator
-from support.host_suite import *  # noqa: F403
-from support.host_suite import is_pinned
+from support.suites.host import *  # noqa: F403
+from support.suites.host import is_pinned
 
 import vrampool
 

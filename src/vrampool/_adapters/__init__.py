@@ -12,13 +12,13 @@ from vrampool._base.errors import Error
 
 # Each library's name, and the module whose import calls for its hook.
 LIBRARIES = {
-    "driver": "vrampool._core",
     "torch": "torch",
     "cupy": "cupy",
     "numba": "numba.cuda",
     "cuda.core": "cuda.core",
     "rmm": "rmm",
     "jax": "jax",
+    "driver": "vrampool._core",
 }
 # Where another package supplies that module. Numba without it is a library for the CPU.
 SUPPLIERS = {"numba": "numba_cuda"}

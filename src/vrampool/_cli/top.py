@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import select
+import signal
 import sys
 import termios
 import time
@@ -27,6 +28,8 @@ from vrampool._neighbours.overview import Card, Overview, Process, look
 _SECONDS = 1.0
 _WIDEST = 100
 _PID_WIDTH = 7
+# A narrow terminal loses the last figures, rather than the digits of any.
+_LEAST_FOR_NAMES, _FIGURE_WIDTH = 30, 10
 # Each part of a card's bar has its own character too, so that it reads without colour.
 _PARTS = {"In use": ("█", "green"), "Unused": ("▓", "yellow"), "Outside": ("▒", "blue"), "Free": ("░", "dim")}
 _PLAIN = dict(zip(_PARTS, "#=+.", strict=True))
@@ -52,13 +55,18 @@ def top(
 
 
 def _watch() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is put back
     with (
         contextlib.suppress(KeyboardInterrupt),
         _keyboard() as wants_to_quit,
         Live(console=stdout, screen=True, auto_refresh=False) as live,
     ):
         while True:
-            live.update(Group(_screen(look()), Text("\nq to quit", style="dim")), refresh=True)
+            overview = look()
+            screen = _screen(overview)
+            if len(stdout.render_lines(screen)) + 2 > stdout.height:
+                screen = _screen(overview, with_libraries=False)
+            live.update(Group(screen, Text("\nq to quit", style="dim")), refresh=True)
             if wants_to_quit(_SECONDS):
                 return
 
@@ -78,16 +86,18 @@ def _keyboard() -> Iterator[Callable[[float], bool | None]]:
             termios.tcsetattr(0, termios.TCSADRAIN, before)
 
 
-def _screen(overview: Overview) -> Group:
-    parts: list[RenderableType] = []
+def _screen(overview: Overview, with_libraries: bool = True) -> Group:
+    parts: list[RenderableType] = [
+        Text(f"Note: {printable(note)}", style="yellow") for note in overview.notes
+    ]
     for card in overview.cards:
-        parts += [""] * bool(parts) + list(_card(card))
+        parts += [""] * bool(parts) + list(_card(card, with_libraries))
     if not overview.cards:
         parts.append("No process is using the pool.")
-    return Group(*parts, *(Text(f"Note: {printable(note)}", style="yellow") for note in overview.notes))
+    return Group(*parts)
 
 
-def _card(card: Card) -> Iterator[RenderableType]:
+def _card(card: Card, with_libraries: bool) -> Iterator[RenderableType]:
     title = Table.grid(expand=True, padding=(0, 1))
     title.width = _width()
     title.add_column(style="bold", no_wrap=True, ratio=1, overflow="crop")
@@ -103,7 +113,7 @@ def _card(card: Card) -> Iterator[RenderableType]:
     ]
     yield _row(["PID", "Program", "State", *titles], style="bold")
     for process in card.processes:
-        yield from _process(process)
+        yield from _process(process, with_libraries)
 
 
 def _bar(card: Card, total: int) -> Text:
@@ -118,11 +128,11 @@ def _bar(card: Card, total: int) -> Text:
     return bar
 
 
-def _process(process: Process) -> Iterator[RenderableType]:
+def _process(process: Process, with_libraries: bool) -> Iterator[RenderableType]:
     figures = [process.in_use, process.unused, process.outside, process.asleep]
     name = Text(_writable(process.name or "?"))
     yield _row([str(process.pid or "?"), name, process.state, *map(_size, figures)])
-    if process.by_library:
+    if process.by_library and with_libraries:
         libraries = ", ".join(f"{name} {_size(nbytes)}" for name, nbytes in largest_first(process.by_library))
         line = Text(
             " " * (_PID_WIDTH + 4) + _writable(libraries), style="dim", no_wrap=True, overflow=_overflow()
@@ -132,6 +142,7 @@ def _process(process: Process) -> Iterator[RenderableType]:
 
 def _row(cells: list[RenderableType], style: str = "") -> Table:
     """Rows are tables of their own, so that a process's libraries can run under all of its columns."""
+    cells = cells[: 3 + max(0, (_width() - _LEAST_FOR_NAMES) // _FIGURE_WIDTH)]
     row = Table.grid(padding=(0, 2), expand=True)
     row.width = _width()
     row.add_column(justify="right", width=_PID_WIDTH, no_wrap=True, overflow="crop")

@@ -45,7 +45,7 @@ def _left_behind(origins: _core.Origins) -> dict[str, list[tuple[int, int]]]:
     """Each block's address and size, by who made it and where."""
     leaks = defaultdict(list)
     for kind, start, size, library, source_line in origins.live():
-        if library != b"persistent":  # those are meant to stay
+        if library not in (b"persistent", b"sleep"):  # those are meant to stay
             where = f"at {source_line.decode(errors='replace')}" if source_line else "outside Python"
             leaks[f"{kind.name} memory, made by {library.decode(errors='replace')} {where}"].append(
                 (start, size)

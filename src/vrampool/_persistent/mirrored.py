@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +18,7 @@ from vrampool._base.layout import Layout, to_dtype
 from vrampool._base.streams import LEGACY
 from vrampool._persistent.copy_streams import home_stream, idle_stream
 from vrampool._pool.buffer import Buffer
+from vrampool._pool.sleep import outside_regions
 from vrampool._transfer import in_flight
 from vrampool._transfer.copy import copy
 
@@ -36,7 +36,8 @@ class Mirrored:
         self.order = _core.AccessOrder(device)
         self.device = device
         self._pool = _core.pool(_core.Kind.device, device)
-        block = Buffer(self._pool, layout.nbytes, home_stream(device), _OWNER)
+        with outside_regions():  # it lasts beyond the call that first uses it
+            block = Buffer(self._pool, layout.nbytes, home_stream(device), _OWNER)
         _core.Mark(device, home_stream(device)).wait_on_host()  # in a shortage, the pool makes that one wait
         self._layout = Layout.packed(block.ptr, shape, dtype)
         self._on_device = DeviceArray(block, self._layout, device)
@@ -44,6 +45,7 @@ class Mirrored:
         self._arrays: dict[Library, Any] = {}
         # Every array that is handed out keeps this one alive.
         self._lent: Callable[[], DeviceArray | None] = lambda: None
+        self._captures_before_lending: int | None = None
         self._is_spilled = self._is_spilling = False
         self._on_host: numpy.typing.NDArray[Any] | None = None
         self.is_unrecorded = False  # work may be queued that `order` does not know of
@@ -75,36 +77,33 @@ class Mirrored:
         if self._is_spilled:
             _core.unspill(self._pool, self._layout.ptr)
             self._is_spilled = False
+        if self._captures_before_lending is None:
+            self._captures_before_lending = _core.captures_seen()
         array = self._lent() or DeviceArray(self._on_device, self._layout, self.device)
         self._lent = weakref.ref(array)
         return array
 
-    def spill(self, deadline: float) -> bool:
+    def spillable_bytes(self) -> int:
+        """Nothing tells whether an array was still held when a graph was captured, so any capture counts."""
+        may_be_in_a_graph = self._captures_before_lending not in (None, _core.captures_seen())
+        return 0 if may_be_in_a_graph else _core.spill(self._pool, self._layout.ptr, only_ask=True)
+
+    def spill(self, await_device: Callable[[], bool]) -> bool:
         """Leaves the card until the next `array_for`, unless anything may still use it. True if it has."""
-        if self.order.may_be_in_a_graph or not _core.spill(self._pool, self._layout.ptr, only_ask=True):
-            return False
         try:
             self._is_spilling = True
             self._arrays.clear()
-            if self._lent() or not self._save(deadline):
+            # An array that outlived its block may have been used on any stream since.
+            if self._lent() or not self.spillable_bytes() or not await_device():
                 return False
-            self._is_spilled, self._device_is_current = True, False
-            return _core.spill(self._pool, self._layout.ptr, only_ask=False) > 0
-        finally:
-            self._is_spilling = False
-
-    def _save(self, deadline: float) -> bool:
-        if self.is_unrecorded:
-            self._record_late()
-        while not self.order.has_finished():
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.001)
-        try:
             self.open_on_host(reads=True, writes=False)
+            self._is_spilled, self._device_is_current = True, False
+            self._captures_before_lending = None
+            return _core.spill(self._pool, self._layout.ptr, only_ask=False) > 0
         except MemoryError:
             return False
-        return True
+        finally:
+            self._is_spilling = False
 
     def open_on_device(
         self, reads: bool, writes: bool, stream: int | None, follower: int | None = None

@@ -66,7 +66,7 @@ def _forget_other_threads() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)
-_core.add_provider(_core.Cost.idle_variable, lambda device: spill_one(list(_variables.values()), device))
+_core.add_provider(_core.Cost.idle_variable, lambda *need: spill_one(list(_variables.values()), *need))
 
 
 def persistent(name: str, initialiser: Callable[[], Any], device: int | None = None) -> Persistent:

@@ -11,14 +11,24 @@ from vrampool._pool.stats import Stats
 
 
 @contextlib.contextmanager
-def region(name: str) -> Iterator[None]:
-    """Names the device blocks that this thread makes, in any library, so that they can sleep alone."""
+def _inside(number: int) -> Iterator[None]:
     before = _core.current_region()
     try:
-        _core.set_region(_core.region_named(_to_name(name)))
+        _core.set_region(number)
         yield
     finally:
         _core.set_region(before)
+
+
+def outside_regions() -> contextlib.AbstractContextManager[None]:
+    return _inside(0)
+
+
+@contextlib.contextmanager
+def region(name: str) -> Iterator[None]:
+    """Names the device blocks that this thread makes, in any library, so that they can sleep alone."""
+    with _inside(_core.region_named(_to_name(name))):
+        yield
 
 
 def sleep(*regions: str, discard: str | Iterable[str] = (), timeout: float = 30) -> Stats:

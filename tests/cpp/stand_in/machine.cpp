@@ -36,7 +36,8 @@ CUresult result_of(const std::function<void()>& body) try {
 
 Machine* machine = nullptr;
 
-Machine::Machine(int device_count, size_t bytes_each) : memory(device_count, bytes_each) {
+Machine::Machine(int device_count, size_t bytes_each)
+    : memory(device_count, bytes_each, core::environment::simulated_cards()) {
   for (int device = 0; device < device_count; ++device) {
     CUmemoryPool pool = pools.add({device});
     devices.push_back({&contexts.emplace_back(Context{device, true}), pool, pool});
@@ -68,8 +69,7 @@ CUresult cuInit(unsigned flags) {
   if (flags) return CUDA_ERROR_INVALID_VALUE;
   static std::once_flag once;
   std::call_once(once, [] {
-    machine = new Machine(core::environment::simulated_devices(), core::environment::simulated_memory(),
-                          core::environment::simulated_cards());
+    machine = new Machine(core::environment::simulated_devices(), core::environment::simulated_memory());
     pthread_atfork(nullptr, nullptr, [] { is_usable = false; });
     is_usable = true;
   });

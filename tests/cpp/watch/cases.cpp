@@ -30,8 +30,7 @@ size_t outside() {
 void free_waits_for_the_device() {
   start();
   Kernel kernel;
-  uint32_t* pinned = nullptr;
-  SUCCEEDS(cuMemHostAlloc(reinterpret_cast<void**>(&pinned), 4, CU_MEMHOSTALLOC_DEVICEMAP));
+  uint32_t* pinned = pinned_word();
   CUstream stream = new_stream();
   for (uint32_t value : {1, 2}) {
     CUdeviceptr block = plain_block(kMiB);
@@ -45,8 +44,7 @@ void free_waits_for_the_device() {
 void free_waits_beside_a_capture() {
   start();
   Kernel kernel;
-  uint32_t* pinned = nullptr;
-  SUCCEEDS(cuMemHostAlloc(reinterpret_cast<void**>(&pinned), 4, CU_MEMHOSTALLOC_DEVICEMAP));
+  uint32_t* pinned = pinned_word();
   CUstream busy = new_stream(), capturing = new_stream();
   CUdeviceptr block = plain_block(8 * kMiB), kept = plain_block(4);
   kernel.write(reinterpret_cast<CUdeviceptr>(pinned), 7, busy, kAWhile);
@@ -140,6 +138,23 @@ void ordered_blocks_keep_their_order() {
   CHECK(word_at(block, second) == 2);
   SUCCEEDS(cuMemFree(block));
   CHECK(stats().in_use == 0);
+}
+
+void ordered_blocks_move_on_beside_a_busy_stream() {
+  start();
+  Kernel kernel;
+  volatile uint32_t* has_ended = pinned_word();
+  std::vector<CUstream> streams(8);
+  for (CUstream& stream : streams) stream = new_stream();
+  kernel.write(ordered_block(4, streams[0]), 0, streams[0]);
+  kernel.write(reinterpret_cast<CUdeviceptr>(has_ended), 1, new_stream(), 25 * kAWhile);
+  for (CUstream stream : streams) {
+    CUdeviceptr block = ordered_block(64 * kMiB, stream);
+    kernel.write(block, 1, stream);
+    SUCCEEDS(cuMemFreeAsync(block, stream));
+    SUCCEEDS(cuStreamSynchronize(stream));
+  }
+  CHECK(!*has_ended && stats().peak_reserved < 128 * kMiB);
 }
 
 void use_a_context(uint32_t value) {
@@ -298,6 +313,8 @@ void work_wakes_a_sleeper_and_queries_do_not() {
   SUCCEEDS(cuPointerGetAttribute(&for_kernels, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, last));
   SUCCEEDS(cuMemGetAddressRange(&base, &size, last));
   CHECK(type == CU_MEMORYTYPE_DEVICE && for_kernels == last && base == block && size == 24 * kMiB);
+  uint64_t id = 0;
+  SUCCEEDS(cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, last));
   SUCCEEDS(cuMemGetInfo(&free, &size));
   SUCCEEDS(cuMemFreeAsync(dropped, stream));
   SUCCEEDS(cuStreamSynchronize(stream));
@@ -357,8 +374,9 @@ int main(int count, char** arguments) {
       {CASE(free_waits_for_the_device), CASE(free_waits_beside_a_capture),
        CASE(earlier_block_goes_to_the_driver), CASE(capture_outlasts_growth_and_trims),
        CASE(graph_has_its_own_allocations), CASE(ordered_blocks_keep_their_order),
-       CASE(destroyed_context_returns_its_blocks), CASE(reset_returns_its_blocks),
-       CASE(bad_input_gets_the_drivers_codes), CASE(queries_see_one_allocation),
-       CASE(limit_is_the_size_of_the_card), CASE(unused_memory_makes_room), CASE(threads_share_the_pool),
-       CASE(work_wakes_a_sleeper_and_queries_do_not), CASE(threads_work_while_another_sleeps)});
+       CASE(ordered_blocks_move_on_beside_a_busy_stream), CASE(destroyed_context_returns_its_blocks),
+       CASE(reset_returns_its_blocks), CASE(bad_input_gets_the_drivers_codes),
+       CASE(queries_see_one_allocation), CASE(limit_is_the_size_of_the_card), CASE(unused_memory_makes_room),
+       CASE(threads_share_the_pool), CASE(work_wakes_a_sleeper_and_queries_do_not),
+       CASE(threads_work_while_another_sleeps)});
 }

@@ -52,6 +52,12 @@ struct Kernel {
   CUfunction function = nullptr;
 };
 
+inline uint32_t* pinned_word() {
+  uint32_t* word = nullptr;
+  SUCCEEDS(cuMemHostAlloc(reinterpret_cast<void**>(&word), 4, CU_MEMHOSTALLOC_DEVICEMAP));
+  return &(*word = 0);
+}
+
 inline CUstream new_stream() {
   CUstream stream = nullptr;
   SUCCEEDS(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));

@@ -2,8 +2,8 @@
 
 import pytest
 from support import MIB
-from support.debugging_suite import *  # noqa: F403
-from support.debugging_suite import rows_of, this_line
+from support.suites.debugging import *  # noqa: F403
+from support.suites.debugging import rows_of, this_line
 from support.traces import figures
 
 import vrampool

@@ -1,8 +1,8 @@
 """Large pages on a real card."""
 
 from support import GIB, MIB, stall
-from support.page_suite import *  # noqa: F403
-from support.page_suite import calls_for
+from support.suites.page import *  # noqa: F403
+from support.suites.page import calls_for
 
 import vrampool
 

@@ -2,8 +2,8 @@
 
 import pytest
 from support import MIB, run_python
-from support.device_suite import *  # noqa: F403
-from support.pool_suite import *  # noqa: F403
+from support.suites.device import *  # noqa: F403
+from support.suites.pool import *  # noqa: F403
 from support.traces import PEAK_LIVE, TRACES, figures
 
 import vrampool

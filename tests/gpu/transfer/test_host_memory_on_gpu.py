@@ -6,7 +6,7 @@ import warnings
 import numpy
 import pytest
 from support import MIB, stall
-from support.host_suite import *  # noqa: F403
+from support.suites.host import *  # noqa: F403
 
 import vrampool
 
