@@ -37,6 +37,8 @@ def cases(tmp_path_factory, driver_folder):
 @pytest.mark.parametrize("mapping", ["pages", "slabs"])
 @pytest.mark.parametrize(("case", "watch"), stand_in.watch_cases())
 def test_case(cases, on_stand_in, case, watch, mapping):
+    if "sleep" in case and mapping == "slabs":
+        pytest.skip("slabs can't sleep")
     assert output_of(cases, case, WATCH=watch, VRAMPOOL_MAPPING=mapping, **on_stand_in) == "passed\n"
 
 

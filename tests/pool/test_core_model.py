@@ -53,6 +53,12 @@ SAFETY_CHECKS = {
         "(void)event",
         "in no order",
     ),
+    "a vouched free has to finish": (
+        "lanes.cpp",
+        "driver_.has_finished(*one.last_free)",
+        "true",
+        "in no order",
+    ),
     "a graph keeps its memory": ("lanes.cpp", "capture->graph_is_gone", "capture != nullptr", "handed out"),
     "no fence during a capture": (
         "captures.cpp",

@@ -32,6 +32,7 @@ class Program {
   Program(Variant variant, unsigned seed, Fault fault = {})
       : random_(seed),
         is_steady_(seed % 4 == 2),
+        vouches_(seed % 4 == 3 && variant.kind == Kind::device),
         fault_(fault),
         pool_({device_, captures_, owners_, variant.kind, 0, variant.maps_pages, kCapacity,
                seed % 2 ? 96 * kMiB : kCapacity, [](int, size_t, Cost) { return size_t{0}; },
@@ -164,7 +165,8 @@ class Program {
     // As PyTorch takes pinned memory. Its first use is recorded below.
     bool knows_its_uses = pool_.setting().kind != Kind::device && below(3) == 0;
     size_t told = pages_.told().size();
-    if (!attempt([&] { start = pool_.allocate({size, named, 0, nullptr, false, knows_its_uses}); })) {
+    Request request{size, named, 0, nullptr, false, knows_its_uses};
+    if (!attempt([&] { start = vouches_ ? pool_.allocate_vouched(request) : pool_.allocate(request); })) {
       bool had_room = pinned_bytes() + round_up(size, kPageSize) <= pool_.limit();
       require(!had_room || met_fault() || open_ || !graphs_.empty() || !pool_.setting().maps_pages,
               "a false out-of-memory");
@@ -225,9 +227,14 @@ class Program {
       use(*block, named.handle);
     }
     bool was_found = true;
-    if (!attempt([&] { was_found = pool_.free(block->start, named); })) {
+    if (vouches_ && named.life == Life::own) named = block->own ? streams_[block->stream] : StreamRef{};
+    auto free = [&] {
+      if (vouches_ && named.is_named()) pool_.vouch_for_free(block->start, named);
+      was_found = pool_.free(block->start, named);
+    };
+    if (!attempt(free)) {
       require(met_fault(), "a free failed");
-      if (named.is_named() && !is_capturing(stream)) device_.synchronize(named.handle);
+      if (named.is_named() && !device_.is_capturing(named.handle)) device_.synchronize(named.handle);
       return;
     }
     require(was_found && !pool_.free(block->start), "a block was not freed exactly once");
@@ -356,6 +363,8 @@ class Program {
   std::mt19937 random_;
   // A few large blocks, no trims and no graphs: so aliases pile up until they are evicted.
   const bool is_steady_;
+  // As a caller of cuMemAllocAsync does.
+  const bool vouches_;
   Fault fault_;
   SimulatedDriver device_{1, kCapacity};
   DeviceScope scope_{device_, 0};
