@@ -127,11 +127,11 @@ CUresult open_handle(Call& call, CUdeviceptr* start, CUipcMemHandle bytes, unsig
 
 CUresult close_handle(Call& call, CUdeviceptr start) {
   auto& [mutex, by_sender, opened] = borrowing();
-  auto entry = (std::lock_guard(mutex), opened.extract(start));
+  auto entry = (void(std::lock_guard(mutex)), opened.extract(start));
   if (!entry) return call.pass_on();
   // Its sender may reuse the bytes once the lease has ended.
   CUresult result = wait_as_a_free_would(entry.mapped().context, entry.mapped().device).result;
-  if (result != CUDA_SUCCESS) (std::lock_guard(mutex), opened.insert(std::move(entry)));
+  if (result != CUDA_SUCCESS) (void(std::lock_guard(mutex)), opened.insert(std::move(entry)));
   return result;
 }
 

@@ -70,7 +70,7 @@ CUresult destroy_context(Call& call, CUcontext context) {
     for (const SeparatePtr& one : contexts_of(process.driver()).separate())
       if (one->handle == context) known = one;
   // CUDA forbids any call on it meanwhile, and another thread's fence would be one.
-  CUresult result = known ? (std::lock_guard(known->mutex), call.pass_on()) : call.pass_on();
+  CUresult result = known ? (void(std::lock_guard(known->mutex)), call.pass_on()) : call.pass_on();
   if (result == CUDA_SUCCESS) clear_up_after(context);
   return result;
 }

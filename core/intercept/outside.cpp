@@ -59,7 +59,7 @@ CUresult create_page(Call& call, CUmemGenericAllocationHandle* handle, size_t si
 
 // The books change first, since another thread may then get the same handle or address.
 CUresult release_page(Call& call, CUmemGenericAllocationHandle handle) {
-  (std::lock_guard(pages().mutex), pages().handles.extract(handle));
+  (void(std::lock_guard(pages().mutex)), pages().handles.extract(handle));
   return call.pass_on();
 }
 

@@ -54,7 +54,7 @@ void Listener::start(Folder folder, Answers& answers) {
 void Listener::close_at_exit() {
   if (getpid() != pid_) return;
   is_exiting_ = true;
-  (std::lock_guard(door_mutex_), folder_.remove(name_));
+  (void(std::lock_guard(door_mutex_)), folder_.remove(name_));
   for (auto until = Clock::now() + kWaitAtExit; is_working_ && Clock::now() < until;)
     std::this_thread::sleep_for(1ms);
 }

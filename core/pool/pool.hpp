@@ -142,7 +142,7 @@ class Pool {
   bool may_be_off_card() const { return may_be_off_card_.load(std::memory_order_relaxed); }
   bool has_been_off_card() const { return has_been_off_card_; }
 
-  size_t unused() { return Lock(lock_), budget_.ledger.unused(); }
+  size_t unused() { return void(Lock(lock_)), budget_.ledger.unused(); }
   // Fences first, so that `pending` is what is really unfinished.
   Statistics statistics();
   uint64_t driver_calls();

@@ -141,7 +141,7 @@ void Process::replace(Pool& dead) {
 }
 
 bool Process::forget_dead_block(Address start) {
-  return has_dead_blocks_ && (std::lock_guard(mutex_), dead_blocks_.erase(start));
+  return has_dead_blocks_ && (void(std::lock_guard(mutex_)), dead_blocks_.erase(start));
 }
 
 PoolSetting Process::setting_for(Kind kind, int device) {
@@ -247,7 +247,7 @@ void Process::limit_devices(const std::string& text) {
 
 void Process::overflow_devices(const std::string& text) {
   Pool::check_overflow(parse_size(text, 0));
-  std::optional<std::string> before = (std::lock_guard(mutex_), std::exchange(device_overflow_, text));
+  std::optional<std::string> before = (void(std::lock_guard(mutex_)), std::exchange(device_overflow_, text));
   std::vector<std::pair<Pool*, size_t>> changed;
   try {
     for_each_device_pool([&](Pool& pool) {
@@ -255,7 +255,7 @@ void Process::overflow_devices(const std::string& text) {
       pool.set_overflow_limit(parse_size(text, pool.setting().capacity));
     });
   } catch (...) {
-    (std::lock_guard(mutex_), device_overflow_ = before);
+    (void(std::lock_guard(mutex_)), device_overflow_ = before);
     for (auto [pool, bytes] : changed) pool->set_overflow_limit(bytes);
     throw;
   }

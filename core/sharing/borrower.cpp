@@ -58,7 +58,7 @@ void Borrower::open(Lease& lease, const Ticket& ticket, int device, Stream strea
   if (run.empty()) {
     lease.start += lease.slab_.emplace(device, answer.text).start;
   } else {
-    ImportedPages& pages = (std::lock_guard(mutex_), pages_.try_emplace(device, device).first->second);
+    ImportedPages& pages = (void(std::lock_guard(mutex_)), pages_.try_emplace(device, device).first->second);
     try {
       import_missing(pages, run, lease.number_);
     } catch (const Hangup&) {

@@ -10,7 +10,7 @@ void attempt_on(int device, const std::function<void(Driver&)>& calls) noexcept 
   static bool is_exiting = false;
   // The first call comes with the first mapping, so this runs before the driver's own handlers.
   [[maybe_unused]] static int registered = std::atexit([] {
-    if (!process.is_forked()) is_exiting = (std::lock_guard(mutex), true);
+    if (!process.is_forked()) is_exiting = (void(std::lock_guard(mutex)), true);
   });
   Driver& driver = process.driver();
   std::lock_guard lock(mutex);

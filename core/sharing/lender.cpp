@@ -84,7 +84,7 @@ void Lender::note_released(int device, uint64_t serial) noexcept {
 std::vector<std::shared_ptr<Account>> Lender::recall_released() {
   // Held throughout, so that whoever comes next finds the pages either here or in the accounts.
   std::lock_guard lock(mutex_);
-  std::vector<PageKey> released = (std::lock_guard(released_mutex_), std::exchange(released_, {}));
+  std::vector<PageKey> released = (void(std::lock_guard(released_mutex_)), std::exchange(released_, {}));
   for (const auto& account : accounts_) account->recall(released);
   return {accounts_.begin(), accounts_.end()};
 }

@@ -11,7 +11,7 @@ std::optional<Ticket> Sends::add(Address start, size_t size, Stream stream, uint
   int device = found->pool->setting().device;
   Ticket ticket{static_cast<uint64_t>(device), loan->tag, start, size, part, ++last_send_};
   writes.record(ticket.send, device, stream);
-  if (part) (std::lock_guard(mutex_), holds_of_parts_.try_emplace(part));
+  if (part) (void(std::lock_guard(mutex_)), holds_of_parts_.try_emplace(part));
   Hold held = hold(std::move(*loan), part);
   std::lock_guard lock(mutex_);
   unclaimed_.emplace(ticket.send, held);
@@ -21,7 +21,7 @@ std::optional<Ticket> Sends::add(Address start, size_t size, Stream stream, uint
 Sends::Hold Sends::claim(const Ticket& ticket) {
   Pool* pool = process.existing_pool(Kind::device, static_cast<int>(ticket.device));
   std::optional<Loan> loan = pool ? Loan::resume(*pool, ticket.tag) : std::nullopt;
-  if (!loan || (ticket.part && !(std::lock_guard(mutex_), holds_of_parts_.contains(ticket.part))))
+  if (!loan || (ticket.part && !(void(std::lock_guard(mutex_)), holds_of_parts_.contains(ticket.part))))
     fail_sharing("it was received before, and its sender has freed it since: send it again");
   if (!loan->covers(ticket.address, ticket.size)) fail_sharing("its handle is damaged");
   Hold held = hold(std::move(*loan), ticket.part);

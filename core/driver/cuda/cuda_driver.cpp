@@ -79,7 +79,7 @@ class CudaDriver final : public Driver {
   bool context_is_alive(uint32_t context) override { return contexts_.is_alive(context); }
 
   Contexts& contexts() { return contexts_; }
-  bool is_slab(Address start) { return std::lock_guard(slabs_mutex_), slabs_.contains(start); }
+  bool is_slab(Address start) { return void(std::lock_guard(slabs_mutex_)), slabs_.contains(start); }
   void forget_dead_slabs() {
     std::lock_guard lock(slabs_mutex_);
     std::erase_if(slabs_, [&](Address start) { return !locate(start).kind; });
@@ -238,7 +238,7 @@ class CudaDriver final : public Driver {
 
   void free_slab(Kind kind, Address start, size_t) override {
     if (kind != Kind::pinned) {
-      (std::lock_guard(slabs_mutex_), slabs_.erase(start));
+      (void(std::lock_guard(slabs_mutex_)), slabs_.erase(start));
       return check(cu_.MemFree(start), "cuMemFree");
     }
     if (!host_pages_.owns(start))

@@ -1,6 +1,5 @@
 """Thrust, graphs and separately built modules on a real GPU. Each case is a process of its own."""
 
-import fcntl
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import building
 from support.building import EXAMPLES, TESTS, output_of
+from support.stand_in import built_once
 
 pytestmark = pytest.mark.skipif(not building.NVCC, reason="needs nvcc")
 
@@ -23,15 +23,7 @@ PROGRAMS = [
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     """Everything is compiled side by side, and once for all of xdist's workers."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cpp"
-    folder.mkdir(exist_ok=True)
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "done").exists():
-            build_all(folder)
-            (folder / "done").touch()
-    return folder
+    return built_once(tmp_path_factory, "cpp", build_all)
 
 
 def build_all(folder):

@@ -167,7 +167,7 @@ class PrivatePools {
 
   // A free block of some MemPool(use_on_oom=True), or null.
   void* borrow(size_t size, Device device, cudaStream_t stream) {
-    for (auto [its_device, pool] : (std::lock_guard(mutex_), Names(lenders_))) {
+    for (auto [its_device, pool] : (void(std::lock_guard(mutex_)), Names(lenders_))) {
       if (its_device != device || routes_.leads_to(device, pool)) continue;
       auto is_this_thread = [id = std::this_thread::get_id()](cudaStream_t) {
         return std::this_thread::get_id() == id;

@@ -51,7 +51,7 @@ class TorchBooks {
   // Null if the pool is out of memory. Asks providers, so no lock may be held.
   void* take_segment(size_t size, Device device) {
     apply_cap(device);
-    (std::lock_guard(mutex_), note_peaks(device));
+    (void(std::lock_guard(mutex_)), note_peaks(device));
     void* segment = hooks_.allocate_segment(size, device);
     if (!segment) return nullptr;
     std::lock_guard lock(mutex_);
