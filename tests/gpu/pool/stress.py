@@ -7,9 +7,12 @@ process is put to sleep at random.
 Each block is filled when it is made, checked just before it is dropped, and dropped while that check is still
 queued, so memory that is reused too early shows as wrong words. Prints its findings as JSON.
 
-    python tests/gpu/pool/stress.py SECONDS [LIVE_GIB]
+    python tests/gpu/pool/stress.py SECONDS [LIVE_GIB [ENDLESS_SHARE]]
+
+Under compute-sanitizer, which itself waits for every stream, give a share of 0.
 """
 
+import contextlib
 import ctypes
 import json
 import random
@@ -168,7 +171,7 @@ def heap_mib():
     return (heap.taken + heap.mapped) >> 20
 
 
-def main(seconds, live_gib=16):
+def main(seconds, live_gib=16, endless_share=0.2):
     stress, pool, rng = Stress(int(live_gib * 2**30)), vrampool.pool(), random.Random(0)
     findings = {"sleeps": 0, "resident_mib": [], "heap_mib": []}
     with ThreadPoolExecutor(THREADS) as threads:
@@ -176,8 +179,9 @@ def main(seconds, live_gib=16):
         def start(libraries, deadline):
             return [threads.submit(stress.work, seed, libraries, deadline) for seed in range(THREADS)]
 
-        with endless_stream(seconds / 5 + 30):
-            workers = start(["torch", "cupy", "jax"], time.monotonic() + seconds / 5)
+        endless, rest = seconds * endless_share, seconds * (1 - endless_share)
+        with endless_stream(endless + 30) if endless else contextlib.nullcontext():
+            workers = start(["torch", "cupy", "jax"], time.monotonic() + endless)
             findings["blocks_beside_endless_stream"] = sum(worker.result() for worker in workers)
         findings["held_over_live_beside_it"] = pool.reserved / stress.most_live
 
@@ -186,9 +190,9 @@ def main(seconds, live_gib=16):
         # Its few hundred blocks pin parts of pages, however small they are.
         pool.limit = stress.most_live + max(stress.most_live // 20, 768 << 20) + pool.reserved
         began = time.monotonic()
-        workers = start(list(MAKERS), began + seconds * 0.8)
+        workers = start(list(MAKERS), began + rest)
         for tenth in range(1, 11):
-            while (left := began + seconds * 0.08 * tenth - time.monotonic()) > 0:
+            while (left := began + rest * tenth / 10 - time.monotonic()) > 0:
                 time.sleep(min(left, rng.uniform(0, min(6, seconds / 5))))
                 if rng.random() < 0.7:
                     vrampool.sleep()

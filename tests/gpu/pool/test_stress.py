@@ -19,4 +19,5 @@ def test_eight_threads_near_the_limit_see_no_wrong_word_and_never_run_out():
     assert findings["wrong_words"] == 0
     assert min(findings["blocks"], findings["blocks_beside_endless_stream"], findings["sleeps"]) > 0
     assert findings["limit_over_peak"] < 1.06
-    assert findings["heap_mib"][-1] - findings["heap_mib"][4] < 16
+    # Each sleep drops the cached aliases, so the heap swings above its floor.
+    assert min(findings["heap_mib"][6:]) - min(findings["heap_mib"][2:6]) < 16

@@ -173,6 +173,7 @@ def test_closed_variables_spill_when_an_operator_needs_the_room():
         with variables[0].on_device("r"):
             with pytest.raises(torch.OutOfMemoryError):
                 seed.repeat(50 * MIB)
+            assert seed.repeat(44 * MIB)[-1].item() == 1
             assert [variable.downloads for variable in variables] == [1, 1, 1]
         for variable in variables:
             with variable.on_device("r", library="torch") as array:
