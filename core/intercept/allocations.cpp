@@ -194,7 +194,8 @@ CUresult enable_peer_access(Call& call, CUcontext peer, unsigned) {
 void give_to_pool(const Allocation& allocation, StreamRef stream) {
   Pool& pool = process.pool(Kind::device, allocation.device);
   if (allocation.source == Source::pool) pool.set_subdivided(allocation.start, false);
-  if (stream.is_named() && allocation.size > kLargestSmall) pool.vouch_for_free(allocation.start, stream);
+  if (allocation.source == Source::pool_in_stream_order && allocation.size > kLargestSmall)
+    pool.vouch_for_free(allocation.start, stream);
   pool.free(allocation.start, stream);
 }
 

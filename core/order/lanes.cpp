@@ -47,6 +47,13 @@ void Lanes::collect_vouched(Epoch now) {
       space_.move(one.lane, space_.clean, now);
 }
 
+bool Lanes::merge_vouched(Lane& ordinary, Epoch now) {
+  auto twin = vouched_.find(ordinary.stream);
+  if (twin == vouched_.end() || twin->second.lane.bytes == 0) return false;
+  space_.move(twin->second.lane, ordinary, now);
+  return true;
+}
+
 bool Lanes::pass_on(StreamKey destroyed, StreamKey heir) {
   auto found = streams_.find(destroyed);
   if (found == streams_.end() || found->second.lasting || streams_.contains(heir)) return false;

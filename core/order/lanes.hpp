@@ -27,6 +27,8 @@ class Lanes {
   // Ahead of each free into such a lane, on its own stream. Both need a DeviceScope.
   void mark_vouched(const Lane& lane, Stream stream);
   void collect_vouched(Epoch now);
+  // Moves its memory to the same stream's ordinary lane. False if there is none.
+  bool merge_vouched(Lane& ordinary, Epoch now);
   bool has(StreamKey key) const { return streams_.contains(key); }
   // Gives the lane of a destroyed stream, whose work has finished, to one that has none yet. False if not.
   bool pass_on(StreamKey destroyed, StreamKey heir);

@@ -61,8 +61,11 @@ void Pool::vouch_for_free(Address start, StreamRef stream) {
   Lock lock(lock_);
   Range* block = find_live(start, Match::start);
   if (!block || !block->lane->is_vouched) return;
-  // Any other stream is recorded for the block by its free.
-  if (Arena& arena = region_of(block).arena; seen.key && arena.is_own_stream(block, seen))
+  Arena& arena = region_of(block).arena;
+  // With no handle there is no event. Any other stream is recorded for the block by its free.
+  if (!stream.is_named())
+    Loans::redirect(block, arena.lanes().of_stream(block->lane->stream));
+  else if (seen.key && arena.is_own_stream(block, seen))
     (arena.enter(), arena.mark_vouched(*block->lane, stream.handle));
 }
 

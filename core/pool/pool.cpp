@@ -12,6 +12,15 @@ Pool::Pool(const PoolSetting& setting)
   note_unusual();
 }
 
+// Its lane may not be handed others' memory, so where that takes a wait, it is an ordinary block.
+Address Pool::allocate_vouched(const Request& request) {
+  Request at_once = request;
+  at_once.is_vouched = at_once.has_fallback = true;
+  Address start = 0;
+  return request.size > kLargestSmall && fits([&] { start = allocate_unusual(at_once); }) ? start
+                                                                                          : allocate(request);
+}
+
 Address Pool::allocate_unusual(Request request) {
   if (request.size == 0) return 0;
   std::string line = guards_ || observers_.want_lines() ? setting_.find_line(request.may_take_gil) : "";
@@ -29,7 +38,7 @@ Address Pool::allocate_unusual(Request request) {
   Region& region = region_numbered(has_regions_ ? regions::of_this_thread() : 0);
   require_awake(region);
   Stay stay(region);
-  if (std::exchange(region.has_freed_strays, false)) drop_strays(region);
+  if (region.has_freed_strays && request.size > kLargestSmall) region.has_freed_strays = !drop_strays(region);
   // As the fast path would place it, so that observing changes nothing.
   Lane& lane = capture                          ? region.arena.lane_for(capture, seen.key)
                : request.is_vouched && seen.key ? region.arena.vouched_lane_for(seen.key)

@@ -24,11 +24,8 @@ class Pool {
   // For a caller who vouches that no other stream uses the block past its free, as those of cuMemAllocAsync
   // do. Anyone may then have it once that one stream has passed the free. A small block is not worth an
   // event.
-  Address allocate_vouched(Request request) {
-    request.is_vouched = request.size > kLargestSmall;
-    return request.is_vouched ? allocate_unusual(request) : allocate(request);
-  }
-  // Comes before such a block's free on a stream.
+  Address allocate_vouched(const Request& request);
+  // Comes before such a block's free.
   void vouch_for_free(Address start, StreamRef stream);
   // For a stream that is `none`: any stream may use the block. False if the address is in no live block.
   bool record_stream(Address address, StreamRef stream, Match match);
@@ -124,6 +121,8 @@ class Pool {
   // What the region needs to wake.
   size_t vacated_bytes(Region& region);
   void require_room(size_t bytes, bool may_overflow);
+  // For the observers, once a wake has given up.
+  void note_failed_wake(Region& region, Owner owner);
   // By every remedy short of overflow, each with a bounded wait. Any thread may call it.
   bool make_room(const std::function<size_t()>& wanted, Appeal* appeal);
 
@@ -239,7 +238,7 @@ class Pool {
 
   // sleeping.cpp
   void await_opening(Lock& lock, WaitWrapper wrap_wait = nullptr);
-  void drop_strays(Region& region);
+  bool drop_strays(Region& region);
   void require_awake(const Region& region) const;
   void set_presence(Range* block, Range::Presence presence, bool to_be_freed = false);
   void free_absent(Region& region, Range* block, CaptureList open);

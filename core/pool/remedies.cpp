@@ -70,6 +70,8 @@ Range* Pool::try_remedies(Lock& lock, Region& region, const Request& request, La
     outgrow_slabs(size, source);
   }
   if (Range* block = take_from_supply(region, request, source, true)) return block;
+  if (!source.is_vouched && !source.held && region.arena.lanes().merge_vouched(source, region.fences.now()))
+    if (Range* block = take_from_supply(region, request, source, true)) return block;
   if (take_from_regions(&region, size, [](Region& other) { other.reclaimer.wait_a_moment(); }))
     if (Range* block = take_from_supply(region, request, source, true)) return block;
   if (request.has_fallback) return nullptr;
@@ -190,8 +192,8 @@ Range* Pool::wait_rather_than_fail(Lock& lock, Region& region, const Request& re
   if (request.size > budget_.headroom(request.owner, free, budget_.host_room())) return nullptr;
   Stream stream = request.stream.handle;
   bool has_own_lane = source.stream && !source.held,
-       stream_can_wait = has_own_lane && !source.is_vouched && setting_.is_device_memory() &&
-                         !is_default_of_other_context(source.stream);
+       stream_can_wait =
+           has_own_lane && setting_.is_device_memory() && !is_default_of_other_context(source.stream);
   // Twice as much each time, so that many small blocks cost few searches.
   for (size_t bytes = size; has_own_lane && bytes <= 2 * budget_.ledger.reserved; bytes *= 2) {
     if (!(stream_can_wait ? region.reclaimer.wait_for_uses_on_stream(stream, source, bytes)

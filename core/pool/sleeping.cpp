@@ -26,12 +26,13 @@ void Pool::await_opening(Lock& lock, WaitWrapper wrap_wait) {
 }
 
 // Else they would serve new blocks, which the card may have room for by now.
-void Pool::drop_strays(Region& region) {
+// False if it is to be tried again.
+bool Pool::drop_strays(Region& region) {
   DeviceScope scope = region.arena.enter();
-  if (budget_.room_on_card() < kPageSize) return;
+  if (budget_.room_on_card() < kPageSize) return false;
   Recount recount{*this};
-  region.reclaimer.wait_a_moment();
-  region.arena.pages()->release_strays();
+  bool is_idle = region.reclaimer.wait_a_moment();
+  return !region.arena.pages()->release_strays() || is_idle;
 }
 
 void Pool::require_awake(const Region& region) const {
@@ -242,6 +243,13 @@ void Pool::require_room(size_t bytes, bool may_overflow) {
                 describe_no_room_to_return(bytes, setting_.driver.memory(), setting_, budget_));
 }
 
+void Pool::note_failed_wake(Region& region, Owner owner) {
+  size_t bytes = vacated_bytes(region);
+  Lock lock(lock_);
+  if (bytes > 0)
+    observers_.tell(&Observer::failed, {setting_.kind, setting_.device, 0, bytes, owner, 0, {}, region.id});
+}
+
 bool Pool::make_room(const std::function<size_t()>& wanted, Appeal* appeal) {
   constexpr std::chrono::seconds kPatience(5);
   Lock lock(lock_);
@@ -359,9 +367,11 @@ void Pool::unspill(Address start) {
                      fits([&] { region.arena.pages()->refill(pages, budget_.room(), host_room); });
       recount();
       if (is_back) return set_presence(block, Presence::present), note_unusual();
-      if (tries == kTries)
+      if (tries == kTries) {
+        observers_.tell(&Observer::failed, {setting_.kind, setting_.device, 0, bytes, block->owner});
         throw Error(VRAMPOOL_OUT_OF_MEMORY,
                     describe_no_room_to_return(bytes, setting_.driver.memory(), setting_, budget_));
+      }
     }
     lock.unlock();
     if (!make_room([&] { return bytes; }, asked.get())) tries = kTries - 1;

@@ -207,10 +207,14 @@ auto Sleeper::try_to_wake(const WakeOrder& order, bool then_enter, Try how) -> s
     return !Pool::is_asleep(*move.region) || (order.is_for_process && move.region->sleeps_by_name) ||
            !(order.regions.empty() || has(order.regions, move));
   });
-  if (how == Try::last)
-    wake_up(moves, true);
-  else if (!fits([&] { wake_up(moves, how == Try::with_overflow); }))
-    return Needs{room_to_wake(moves), wakes_};
+  try {
+    wake_up(moves, how != Try::on_card);
+  } catch (const Error& error) {
+    if (error.status != VRAMPOOL_OUT_OF_MEMORY) throw;
+    if (how != Try::last) return Needs{room_to_wake(moves), wakes_};
+    for (const Move& move : moves) move.pool->note_failed_wake(*move.region, process_.owners.named("wake"));
+    throw;
+  }
   ++wakes_;
   if (order.regions.empty() && is_asleep_) {
     set_shut(false);

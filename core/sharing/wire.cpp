@@ -2,7 +2,6 @@
 
 #include <poll.h>
 #include <pthread.h>
-#include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -80,13 +79,17 @@ bool Descriptor::is_intact() const {
   return entry != open_descriptors().numbers.end() && entry->second == file_behind(number_);
 }
 
-Bell::Bell() : descriptor_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {}
+Bell::Bell() {
+  int ends[2];
+  checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends), "socketpair");
+  descriptor_ = Descriptor(ends[0]);
+  clapper_ = Descriptor(ends[1]);
+}
 
-void Bell::ring() const noexcept { eventfd_write(descriptor_, 1); }
+void Bell::ring() const noexcept { send(clapper_, "", 1, MSG_NOSIGNAL); }
 
 void Bell::silence() const noexcept {
-  eventfd_t rings;
-  eventfd_read(descriptor_, &rings);
+  for (char rings[64]; recv(descriptor_, rings, sizeof rings, 0) == sizeof rings;) continue;
 }
 
 void fail_sharing(const std::string& cause) { throw Error(VRAMPOOL_DRIVER_ERROR, cause); }

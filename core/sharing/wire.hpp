@@ -36,10 +36,11 @@ class Bell {
   void ring() const noexcept;
   void silence() const noexcept;
   operator int() const { return descriptor_; }
-  bool is_intact() const { return descriptor_.is_intact(); }
+  bool is_intact() const { return descriptor_.is_intact() && clapper_.is_intact(); }
 
  private:
-  Descriptor descriptor_;
+  // Not an eventfd, which can't be told from a program's own.
+  Descriptor descriptor_, clapper_;
 };
 
 // Bytes of a block, as one send offered them.

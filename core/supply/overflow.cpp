@@ -64,7 +64,7 @@ void PageSupply::release_overflow() {
 }
 
 // One run at a time, since a release cuts its hole.
-void PageSupply::release_strays() {
+bool PageSupply::release_strays() {
   auto release_a_run = [&] {
     for (const Hole& hole : space_.holes(space_.clean, {kCoarsestZone, kPageSize, Reach::kAll}))
       if (Span run = pages_.first_on_host(pages_.covered_by(hole)); run.size > 0) {
@@ -76,6 +76,7 @@ void PageSupply::release_strays() {
   };
   while (pages_.has_strays() && release_a_run()) continue;
   pages_.chores.attempt();
+  return pages_.has_strays();
 }
 
 }  // namespace vrampool::core

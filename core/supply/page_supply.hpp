@@ -41,8 +41,8 @@ class PageSupply final : public Supply {
   // Takes the whole pages of a lane off the books, vacated or not. No work may be left on them.
   void release_all(Lane& lane);
   bool lies_on_strays(const Range* block) const;
-  // Those that are clean.
-  void release_strays();
+  // Those that are clean. False if none are left.
+  bool release_strays();
   void drop_idle_aliases(Epoch finished) { aliases_.evict_all(finished); }
 
  private:

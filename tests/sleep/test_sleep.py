@@ -150,6 +150,20 @@ def test_a_trace_has_regions_sleeps_and_wakes(pool, tmp_path):
     assert "<b>region" not in (tmp_path / "page.html").read_text()
 
 
+def test_a_wake_that_finds_no_room_is_a_failure_in_the_trace(pool, tmp_path):
+    pool.limit = 16 * MIB
+    with vrampool.region("weights"):
+        weights = pool.allocate(12 * MIB)
+    vrampool.sleep("weights")
+    with vrampool.record(tmp_path / "trace.csv"), pool.allocate(8 * MIB), pytest.raises(MemoryError):
+        vrampool.wake(timeout=0.05)
+    with open(tmp_path / "trace.csv", newline="") as file:
+        failures = [row for row in csv.DictReader(file) if row["Action"] == "allocate failure"]
+    assert [(row["Size"], row["Region"]) for row in failures] == [(str(weights.nbytes), "weights")]
+    assert command("report", tmp_path / "trace.csv", "-o", tmp_path / "page.html").returncode == 0
+    weights.free()
+
+
 def test_a_variable_and_a_backup_belong_to_no_region_and_no_leak_check(pool):
     variable = vrampool.persistent("first used in a region", lambda: numpy.full(MIB, 7))
     with vrampool.check_leaks():

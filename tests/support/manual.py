@@ -20,7 +20,6 @@ cluster = distributed.LocalCluster(
 )
 scheduler_address = cluster.scheduler_address
 """
-POOLED_TORCH = "import vrampool; vrampool.install('torch'); import torch; torch.cuda.init()\n"
 TRAINING_SCRIPT = "import vrampool; vrampool.pool().allocate('1MiB')"
 CMAKE_PROJECT = f"""
 cmake_minimum_required(VERSION 3.20)
@@ -57,7 +56,7 @@ class Example(NamedTuple):
 
     def _run_python(self):
         uses_cluster = "scheduler_address" in self.code
-        prelude = LOCAL_CLUSTER if uses_cluster else POOLED_TORCH if "torch." in self.code else ""
+        prelude = LOCAL_CLUSTER if uses_cluster else ""
         output = output_of(sys.executable, "-c", prelude + self.code)
         assert output.endswith(" 0\n") if uses_cluster else output in self.page.read_text(), output
 

@@ -74,6 +74,7 @@ def _say_which_pool(trace: Trace, chosen: History) -> None:
 def _replay(history: History, passes: int, limit: str | None) -> dict[str, Any]:
     _open_device()
     pool = vrampool.pool(history.pool.kind)
+    pool.overflow = None  # whatever the environment says, or every trace would fit
     if limit is not None:
         _set_limit(pool, limit)
     try:

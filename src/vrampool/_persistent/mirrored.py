@@ -78,7 +78,7 @@ class Mirrored:
             _core.unspill(self._pool, self._layout.ptr)
             self._is_spilled = False
         if self._captures_before_lending is None:
-            self._captures_before_lending = _core.captures_seen()
+            self._captures_before_lending = _core.captures_seen() - _core.capture_is_open()
         array = self._lent() or DeviceArray(self._on_device, self._layout, self.device)
         self._lent = weakref.ref(array)
         return array

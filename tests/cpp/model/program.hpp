@@ -227,9 +227,9 @@ class Program {
       use(*block, named.handle);
     }
     bool was_found = true;
-    if (vouches_ && named.life == Life::own) named = block->own ? streams_[block->stream] : StreamRef{};
+    if (vouches_ && named.life == Life::own && block->own && below(4)) named = streams_[block->stream];
     auto free = [&] {
-      if (vouches_ && named.is_named()) pool_.vouch_for_free(block->start, named);
+      if (vouches_) pool_.vouch_for_free(block->start, named);
       was_found = pool_.free(block->start, named);
     };
     if (!attempt(free)) {

@@ -157,6 +157,23 @@ void ordered_blocks_move_on_beside_a_busy_stream() {
   CHECK(!*has_ended && stats().peak_reserved < 128 * kMiB);
 }
 
+void a_full_pool_makes_the_stream_wait_and_not_the_host() {
+  setenv("VRAMPOOL_LIMIT", "64MiB", 1);
+  start();
+  Kernel kernel;
+  volatile uint32_t* has_ended = pinned_word();
+  CUstream first = new_stream(), second = new_stream();
+  CUdeviceptr block = ordered_block(64 * kMiB, first);
+  kernel.write(block, 1, first);
+  kernel.write(reinterpret_cast<CUdeviceptr>(has_ended), 1, first, 10 * kAWhile);
+  SUCCEEDS(cuMemFreeAsync(block, first));
+  SUCCEEDS(cuMemFreeAsync(ordered_block(512, first), first));
+  block = ordered_block(48 * kMiB, second);
+  CHECK(!*has_ended);
+  kernel.write(block, 2, second);
+  CHECK(word_at(block, second) == 2 && *has_ended);
+}
+
 void use_a_context(uint32_t value) {
   Kernel kernel;
   CUdeviceptr block = plain_block(32 * kMiB), own = pool_block(8 * kMiB, new_stream());
@@ -374,6 +391,7 @@ int main(int count, char** arguments) {
       {CASE(free_waits_for_the_device), CASE(free_waits_beside_a_capture),
        CASE(earlier_block_goes_to_the_driver), CASE(capture_outlasts_growth_and_trims),
        CASE(graph_has_its_own_allocations), CASE(ordered_blocks_keep_their_order),
+       CASE(a_full_pool_makes_the_stream_wait_and_not_the_host),
        CASE(ordered_blocks_move_on_beside_a_busy_stream), CASE(destroyed_context_returns_its_blocks),
        CASE(reset_returns_its_blocks), CASE(bad_input_gets_the_drivers_codes),
        CASE(queries_see_one_allocation), CASE(limit_is_the_size_of_the_card), CASE(unused_memory_makes_room),
