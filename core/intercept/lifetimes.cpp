@@ -18,7 +18,7 @@ CUresult begin_capture(Call& call, CUstream handle, Word, Word, Word, Word, Word
   CUcontext context = nullptr;
   if (cu().StreamGetCtx(as_stream(stream), &context)) context = current_context();
   // A wake makes calls that a capture forbids, so it comes first.
-  return as_work([&] {
+  return as_work(call, [&] {
     if (may_use_pools()) process.for_each_pool([](Pool& pool) { pool.fence_ahead(); });
     process.captures().begin_watched(stream, device_of(context), reinterpret_cast<uintptr_t>(context),
                                      [&] { return call.pass_on() == CUDA_SUCCESS; });

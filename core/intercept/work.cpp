@@ -2,6 +2,7 @@
 
 #include <cstdio>
 
+#include "intercept/askers.hpp"
 #include "intercept/room.hpp"
 
 namespace vrampool::core::watch {
@@ -9,19 +10,25 @@ namespace {
 
 // No function of the driver that is listed below takes more arguments than its hook.
 CUresult launch(Call& call, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word) {
-  return as_work([&] { return pass_on_with_room(call, Kind::device, kAnyDevice, 0); });
+  return as_work(call, [&] { return pass_on_with_room(call, Kind::device, kAnyDevice, 0); });
 }
 
 CUresult use(Call& call, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word) {
-  return as_work([&] { return call.pass_on(); });
+  return as_work(call, [&] { return call.pass_on(); });
 }
 
 CUresult describe_tensor(Call& call, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word,
                          Word, Word, Word, Word) {
-  return as_work([&] { return call.pass_on(); });
+  return as_work(call, [&] { return call.pass_on(); });
 }
 
 }  // namespace
+
+bool comes_from_a_tool(const Call& call) {
+  if (Contexts::is_in_scope()) return true;
+  const std::string& name = asker_of(call).name;
+  return name.starts_with("libsanitizer") || name.starts_with("libcupti");
+}
 
 // The caller gets no more than a code, and would blame its own call.
 CUresult refuse_work(const std::exception& cause) noexcept {

@@ -8,8 +8,13 @@ namespace vrampool::core::watch {
 // The result for a call whose process can't wake. Passed on, it would fault.
 [[gnu::cold]] CUresult refuse_work(const std::exception& cause) noexcept;
 
+// A profiler or sanitizer works on its own memory, and may do so for the very calls that make a sleep.
+[[gnu::cold]] bool comes_from_a_tool(const Call& call);
+
 template <class PassOn>
-CUresult as_work(PassOn pass_on) {
+CUresult as_work(const Call& call, PassOn pass_on) {
+  if (process.sleeper.holds_work_up() && comes_from_a_tool(call)) [[unlikely]]
+    return pass_on();
   std::optional<Work> work;
   try {
     work.emplace();

@@ -27,6 +27,7 @@ class Gate {
 
   void close() { state_ |= kClosed; }
   void open() { state_ &= ~kClosed; }
+  bool is_closed() const { return state_.load(std::memory_order_relaxed) & kClosed; }
   bool is_empty() const { return (state_ & ~kClosed) == 0; }
   static bool has_this_thread() { return depth_ > 0; }
 

@@ -45,6 +45,8 @@ class Sleeper {
   // Since the last call that was inside the gate, or the last wake. What that queued may still be running.
   Seconds idle_time() const { return gate_.since_last_work(); }
 
+  // It is asleep, or on its way in either direction.
+  bool holds_work_up() const { return gate_.is_closed(); }
   void note_work() { gate_.note_work(); }
 
   // Around every call that queues GPU work. Wakes the process first, and throws if it finds no room in time.
