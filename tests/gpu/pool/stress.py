@@ -9,7 +9,8 @@ queued, so memory that is reused too early shows as wrong words. Prints its find
 
     python tests/gpu/pool/stress.py SECONDS [LIVE_GIB [ENDLESS_SHARE]]
 
-Under compute-sanitizer, which itself waits for every stream, give a share of 0.
+Under compute-sanitizer, which itself waits for every stream, give a share of 0. It also needs
+--show-backtrace device, or it takes the GIL under the driver's lock.
 """
 
 import contextlib
