@@ -30,6 +30,7 @@ def train(size):
 
 
 def interrupt_an_allocation():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
         vrampool.pool().allocate(1)
