@@ -14,7 +14,12 @@ constexpr std::string_view kRuntime = "libcudart",
                                                "libnvidia-", "libsanitizer", "libnvcuvid", "libnvoptix"};
 constexpr std::string_view kWithHandles[] = {"libcublas",   "libcudnn",    "libcufft",   "libcurand",
                                              "libcusolver", "libcusparse", "libcutensor"};
+constexpr std::string_view kTools[] = {"libcupti", "libsanitizer"};
 constexpr std::pair<std::string_view, const char*> kKnownAs[] = {{"xla_cuda_plugin", "jax"}};
+
+bool is_among(std::string_view name, std::span<const std::string_view> files) {
+  return std::ranges::any_of(files, [&](auto file) { return name.starts_with(file); });
+}
 
 std::string name_of_object_at(Address code) {
   std::pair<Address, std::string_view> search{code, "unknown"};
@@ -77,10 +82,9 @@ void pass_over_runtime(Sighting& seen) {
 
 Asker::Asker(std::string its_name)
     : name(std::move(its_name)),
-      needs_the_driver(
-          std::ranges::any_of(kNeedTheDriver, [&](auto file) { return name.starts_with(file); })),
-      stays_out_of_regions(
-          std::ranges::any_of(kWithHandles, [&](auto file) { return name.starts_with(file); })) {}
+      needs_the_driver(is_among(name, kNeedTheDriver)),
+      stays_out_of_regions(is_among(name, kWithHandles)),
+      is_a_tool(is_among(name, kTools)) {}
 
 Owner Asker::owner() {
   if (int known = owner_.load(std::memory_order_acquire); known >= 0) return static_cast<Owner>(known);

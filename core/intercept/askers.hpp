@@ -16,6 +16,8 @@ class Asker {
   const bool needs_the_driver;
   // Its memory belongs to handles that the whole process uses.
   const bool stays_out_of_regions;
+  // A profiler or sanitizer.
+  const bool is_a_tool;
 
   Owner owner();
 

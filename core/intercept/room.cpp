@@ -112,13 +112,11 @@ Hooks room_hooks() {
   for (const char* name : {"cuModuleLoad*", "cuLibraryLoad*", "cuLibraryGetModule"})
     hooks.push_back({name, to<loading, 32>});
   for (const char* name :
-       {"cuModuleGetFunction",    "cuModuleGetGlobal",    "cuLibraryGet*",        "cuKernelGetFunction",
-        "cuKernelGetAttribute",   "cuKernelSetAttribute", "cuFuncLoad",           "cuFuncGetAttribute",
-        "cuFuncSetAttribute",     "cuOccupancy*",         "cuGraphAddKernelNode", "cuCtxCreate",
-        "cuCtxSetLimit",
-
-        "cuGreenCtxCreate",       "cuEventCreate",        "cuArrayCreate",        "cuArray3DCreate",
-        "cuMipmappedArrayCreate", "cuMemSetAccess",       "cuMemHostRegister"})
+       {"cuModuleGetFunction",  "cuModuleGetGlobal",      "cuLibraryGet*",        "cuKernelGetFunction",
+        "cuKernelGetAttribute", "cuKernelSetAttribute",   "cuFuncLoad",           "cuFuncGetAttribute",
+        "cuFuncSetAttribute",   "cuOccupancy*",           "cuGraphAddKernelNode", "cuCtxCreate",
+        "cuCtxSetLimit",        "cuGreenCtxCreate",       "cuEventCreate",        "cuArrayCreate",
+        "cuArray3DCreate",      "cuMipmappedArrayCreate", "cuMemSetAccess",       "cuMemHostRegister"})
     hooks.push_back({name, to<repeated, 128>});
   return hooks;
 }

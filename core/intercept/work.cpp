@@ -24,11 +24,7 @@ CUresult describe_tensor(Call& call, Word, Word, Word, Word, Word, Word, Word, W
 
 }  // namespace
 
-bool comes_from_a_tool(const Call& call) {
-  if (Contexts::is_in_scope()) return true;
-  const std::string& name = asker_of(call).name;
-  return name.starts_with("libsanitizer") || name.starts_with("libcupti");
-}
+bool comes_from_a_tool(const Call& call) { return Contexts::is_in_scope() || asker_of(call).is_a_tool; }
 
 // The caller gets no more than a code, and would blame its own call.
 CUresult refuse_work(const std::exception& cause) noexcept {

@@ -13,14 +13,15 @@ namespace vrampool::core::watch {
 
 template <class PassOn>
 CUresult as_work(const Call& call, PassOn pass_on) {
-  if (process.sleeper.holds_work_up() && comes_from_a_tool(call)) [[unlikely]]
-    return pass_on();
-  std::optional<Work> work;
-  try {
-    work.emplace();
-  } catch (const std::exception& error) {
-    return refuse_work(error);
+  if (!process.sleeper.try_begin_work()) [[unlikely]] {
+    if (comes_from_a_tool(call)) return pass_on();
+    try {
+      process.sleeper.begin_work();
+    } catch (const std::exception& error) {
+      return refuse_work(error);
+    }
   }
+  Work work(std::adopt_lock);
   return pass_on();
 }
 

@@ -150,6 +150,7 @@ extern Process& process;
 // For the length of a call that queues GPU work.
 struct Work {
   Work() { process.sleeper.begin_work(); }
+  explicit Work(std::adopt_lock_t) {}  // which has begun
   Work(const Work&) = delete;
   ~Work() { process.sleeper.end_work(); }
 };

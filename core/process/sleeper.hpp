@@ -45,15 +45,15 @@ class Sleeper {
   // Since the last call that was inside the gate, or the last wake. What that queued may still be running.
   Seconds idle_time() const { return gate_.since_last_work(); }
 
-  // It is asleep, or on its way in either direction.
-  bool holds_work_up() const { return gate_.is_closed(); }
   void note_work() { gate_.note_work(); }
 
   // Around every call that queues GPU work. Wakes the process first, and throws if it finds no room in time.
   void begin_work() {
-    if (!gate_.try_enter()) [[unlikely]]
+    if (!try_begin_work()) [[unlikely]]
       wake({.is_for_process = true, .timeout = kPatienceOfWork, .heed_signals = heed_signals_in_work}, true);
   }
+  // False while it is asleep, or on its way in either direction.
+  bool try_begin_work() { return gate_.try_enter(); }
   void end_work() { gate_.leave(); }
 
   // Set by the Python module.
