@@ -2,12 +2,11 @@
 // is read once for each page's worth of frees, and only in a process that shares.
 #pragma once
 
-#include <time.h>
-
 #include <algorithm>
 #include <array>
 #include <cstdint>
 
+#include "base/coarse_clock.hpp"
 #include "base/sizes.hpp"
 
 namespace vrampool::core {
@@ -40,12 +39,7 @@ class RecentPeak {
     size_t bytes = 0;
   };
 
-  // The coarse clock costs a few nanoseconds.
-  static int64_t tick() {
-    timespec now;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    return now.tv_sec * kTicksInASecond + now.tv_nsec / (1'000'000'000 / kTicksInASecond);
-  }
+  static int64_t tick() { return coarse_nanoseconds() / (kNanosecondsInASecond / kTicksInASecond); }
 
   // No more can have been in use since the last look than what is now, and all that was freed.
   [[gnu::noinline]] void look(size_t in_use) {

@@ -334,8 +334,7 @@ size_t Pool::spill(Address start, bool only_ask) {
   Region& region = region_of(block);
   if (!region.is_awake()) return 0;
   std::vector<Span> pages = region.arena.pages()->own_pages(block);
-  size_t bytes = 0;
-  for (Span page : pages) bytes += page.size;
+  size_t bytes = total_size(pages);
   if (only_ask || bytes == 0) return bytes;
   DeviceScope scope = region.arena.enter();
   Recount recount{*this};
@@ -358,8 +357,7 @@ void Pool::unspill(Address start) {
     Region& region = region_of(block);
     require_awake(region);
     std::vector<Span> pages = region.arena.pages()->own_pages(block);
-    size_t bytes = 0;
-    for (Span page : pages) bytes += page.size;
+    size_t bytes = total_size(pages);
     {
       DeviceScope scope = region.arena.enter();
       size_t host_room = tries == kTries ? budget_.host_room() : 0;

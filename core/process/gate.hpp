@@ -1,11 +1,11 @@
 // Keeps GPU work apart from sleep. Every call that queues work is inside the gate while it runs.
 #pragma once
 
-#include <time.h>
-
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+
+#include "base/coarse_clock.hpp"
 
 namespace vrampool::core {
 
@@ -21,21 +21,20 @@ class Gate {
   }
   void leave() {
     if (--depth_ > 0) return;
-    last_work_.store(coarse_now(), std::memory_order_relaxed);
+    last_work_.store(coarse_nanoseconds(), std::memory_order_relaxed);
     state_.fetch_sub(1, std::memory_order_release);
   }
 
   void close() { state_ |= kClosed; }
   void open() { state_ &= ~kClosed; }
-  bool is_closed() const { return state_.load(std::memory_order_relaxed) & kClosed; }
   bool is_empty() const { return (state_ & ~kClosed) == 0; }
   static bool has_this_thread() { return depth_ > 0; }
 
   // To within some milliseconds.
   std::chrono::nanoseconds since_last_work() const {
-    return std::chrono::nanoseconds(is_empty() ? coarse_now() - last_work_ : 0);
+    return std::chrono::nanoseconds(is_empty() ? coarse_nanoseconds() - last_work_ : 0);
   }
-  void note_work() { last_work_ = coarse_now(); }
+  void note_work() { last_work_ = coarse_nanoseconds(); }
 
   // In a forked child, where the other threads are gone.
   void forget_other_threads() { state_ = depth_ > 0; }
@@ -43,16 +42,10 @@ class Gate {
  private:
   static constexpr uint32_t kClosed = 1u << 31;
 
-  static int64_t coarse_now() {
-    timespec now;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    return now.tv_sec * 1'000'000'000 + now.tv_nsec;
-  }
-
   // Not inline, or the extension module would have a second one.
   static constinit thread_local int depth_;
   std::atomic<uint32_t> state_ = 0;  // how many threads are inside
-  std::atomic<int64_t> last_work_ = coarse_now();
+  std::atomic<int64_t> last_work_ = coarse_nanoseconds();
 };
 
 }  // namespace vrampool::core

@@ -37,6 +37,12 @@ struct Span {
   Address end() const { return start + size; }
 };
 
+inline size_t total_size(const std::vector<Span>& spans) {
+  size_t bytes = 0;
+  for (Span span : spans) bytes += span.size;
+  return bytes;
+}
+
 struct Lane;
 
 struct Range {
