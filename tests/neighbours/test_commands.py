@@ -5,10 +5,11 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import MIB
-from support.children import held
+from support.children import eventually, held
 from support.neighbours import all_are_intact, command, hoard, keep, top
 
 import vrampool
@@ -93,6 +94,23 @@ def test_a_process_that_cannot_be_reached_gets_one_line(start, word):
     ]:
         result = command(word, pid)
         assert (result.returncode, result.stderr.count("\n"), cause in result.stderr) == (1, 1, True), result
+
+
+def test_a_process_is_reached_after_its_first_thread_has_ended(folder):
+    code = """if True:
+        import ctypes, sys, threading, vrampool
+        vrampool.install()
+        vrampool.pool().allocate(1).free()
+        threading.Thread(target=sys.stdin.read).start()
+        ctypes.CDLL(None).pthread_exit(None)
+    """
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as program:
+        try:
+            eventually(lambda: "State:\tZ" in Path(f"/proc/{program.pid}/status").read_text())
+            result = command("trim", program.pid)
+        finally:
+            program.kill()
+    assert "now holds 0" in result.stdout, result
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can play another user")

@@ -7,6 +7,7 @@ import typer
 
 from vrampool import _core
 from vrampool._base.errors import Error
+from vrampool._base.processes import user_of
 from vrampool._cli.output import fail, stdout
 from vrampool._neighbours.overview import why_not
 
@@ -55,13 +56,11 @@ def _find(pid: int) -> _core.neighbours.Call:
         if not 0 < pid < 2**31:
             raise ProcessLookupError
         os.kill(pid, 0)
-        with open(f"/proc/{pid}/status", encoding="ascii", errors="replace") as file:
-            status = dict(line.partition(":")[::2] for line in file)
-        if status["State"].strip().startswith("Z"):
+        if (user := user_of(pid)) is None:
             raise ProcessLookupError
-        if int(status["Uid"].split()[1]) != os.geteuid():  # root may signal anyone
+        if user != os.geteuid():  # root may signal anyone
             raise PermissionError
-    except (ProcessLookupError, FileNotFoundError):
+    except ProcessLookupError:
         fail(f"there is no process {pid}")
     except PermissionError:
         fail(f"process {pid} is another user's")

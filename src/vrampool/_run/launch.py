@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from vrampool._adapters.install import install
 from vrampool._base.errors import Error
+from vrampool._base.processes import is_running
 from vrampool._debug.recording import Recording, compress_if_named_so, path_for_process
 from vrampool._run import usage
 
@@ -162,15 +163,6 @@ def traces_of_children(settings: Settings) -> dict[int, Path]:
                     if path == path_for_process(first, process) and path.stat().st_mtime >= settings.began:
                         found[process] = path
     return found
-
-
-def is_running(process: int) -> bool:
-    """One that has ended stays in /proc until its parent has waited for it."""
-    try:
-        status = Path(f"/proc/{process}/status").read_bytes()
-    except OSError:
-        return False
-    return b"\nState:\tZ" not in status or b"\nThreads:\t1\n" not in status
 
 
 def _report(settings: Settings, trace: Path, page: Path) -> None:

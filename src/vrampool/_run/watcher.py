@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+from vrampool._base.processes import is_running
 from vrampool._run import launch
 
 _SECONDS_BETWEEN_LOOKS = 0.05
@@ -35,15 +36,15 @@ def start(settings: launch.Settings) -> None:
 
 def watch() -> None:
     settings = launch.Settings(**json.loads(sys.argv[1]))
-    while os.path.exists(settings.usage_file) and launch.is_running(settings.first_process):
+    while os.path.exists(settings.usage_file) and is_running(settings.first_process):
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     # A program that ends in good order has done this by itself, and removed the file.
     if not os.path.exists(settings.usage_file):
         return
     # The same signal may have reached the children, and one that holds a GPU takes seconds to end.
-    children = list(filter(launch.is_running, launch.traces_of_children(settings)))
+    children = list(filter(is_running, launch.traces_of_children(settings)))
     launch.close_for(settings)
     if children:
-        while any(map(launch.is_running, children)):
+        while any(map(is_running, children)):
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         launch.finish_for_ended_children(settings)
