@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csignal>
 #include <thread>
+#include <utility>
 
 namespace vrampool::core {
 namespace {
@@ -16,6 +17,7 @@ struct Caller {
   uint32_t number = 0;
   int device = 0;
   bool starts_none = false;
+  int paused_scopes = 0;
 };
 thread_local Caller caller;
 
@@ -106,7 +108,10 @@ void Contexts::without_context(const std::function<void()>& action) {
   action();
 }
 
-bool Contexts::is_in_scope() { return caller.open_scopes > 0; }
+bool Contexts::is_in_scope() { return caller.open_scopes > caller.paused_scopes; }
+
+Contexts::Interlude::Interlude() : paused_before_(std::exchange(caller.paused_scopes, caller.open_scopes)) {}
+Contexts::Interlude::~Interlude() { caller.paused_scopes = paused_before_; }
 
 int Contexts::enter(int device) {
   if (caller.starts_none && !primary_is_active(device)) [[unlikely]]

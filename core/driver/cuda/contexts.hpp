@@ -88,6 +88,16 @@ class Contexts {
   void without_context(const std::function<void()>& action);
   // Whether this thread is in a DeviceScope, and so may hold a pool's lock.
   static bool is_in_scope();
+  // Meanwhile the scopes that are open do not count as that: the thread runs the program's code, unlocked.
+  class Interlude {
+   public:
+    Interlude();
+    Interlude(const Interlude&) = delete;
+    ~Interlude();
+
+   private:
+    int paused_before_;
+  };
 
   // As Driver's.
   int enter(int device);

@@ -6,6 +6,7 @@
 
 #include "driver_calls.hpp"
 #include "intercept/watch.hpp"
+#include "process/process.hpp"
 
 namespace {
 
@@ -355,6 +356,30 @@ void work_wakes_a_sleeper_and_queries_do_not() {
   CHECK(word_at(block, stream) == 7);
 }
 
+void a_provider_wakes_a_sleeper_and_a_tool_does_not() {
+  using vrampool::core::Cost, vrampool::core::Demand, vrampool::core::process;
+  start();
+  static Kernel kernel;
+  static CUstream stream = new_stream();
+  static CUdeviceptr block = ordered_block(24 * kMiB, stream);
+  uint32_t* tools_own = pinned_word();
+  static struct Finaliser : vrampool::core::Provider {
+    Finaliser() : Provider(Cost::cache) {}
+    bool give(const Demand&) override { return kernel.write(block, 6, stream), false; }
+  } finaliser;
+  process.pressure.add(finaliser);
+  SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
+  {
+    vrampool::core::DeviceScope scope(process.driver(), 0);
+    kernel.write(reinterpret_cast<CUdeviceptr>(tools_own), 5, stream);
+    SUCCEEDS(cuStreamSynchronize(stream));
+    CHECK(*tools_own == 5 && process.sleeper.is_asleep());
+    process.pressure.reclaim({0, Demand::kEverything, Cost::cache, true});
+    CHECK(!process.sleeper.is_asleep());
+  }
+  CHECK(word_at(block, stream) == 6);
+}
+
 void threads_work_while_another_sleeps() {
   start();
   Kernel kernel;
@@ -396,5 +421,5 @@ int main(int count, char** arguments) {
        CASE(reset_returns_its_blocks), CASE(bad_input_gets_the_drivers_codes),
        CASE(queries_see_one_allocation), CASE(limit_is_the_size_of_the_card), CASE(unused_memory_makes_room),
        CASE(threads_share_the_pool), CASE(work_wakes_a_sleeper_and_queries_do_not),
-       CASE(threads_work_while_another_sleeps)});
+       CASE(threads_work_while_another_sleeps), CASE(a_provider_wakes_a_sleeper_and_a_tool_does_not)});
 }

@@ -8,15 +8,17 @@ from support.launching import launch, needs, python, run
 
 
 @needs("torch")
-def test_pytorchs_profiler_sees_kernels():
+def test_pytorchs_profiler_sees_kernels_across_sleeps():
     run("""
         watch(everything=True)
         import torch
         from torch.profiler import DeviceType, ProfilerActivity, profile
 
         with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
-            for _ in range(20):
+            for step in range(20):
                 matrix = torch.zeros(512, 512, device="cuda").cos()
+                if step % 10 == 5:
+                    vrampool.sleep()
                 assert (matrix @ matrix)[0, 0].item() == 512
         kernels = {event.name for event in profiler.events() if event.device_type == DeviceType.CUDA}
         assert any("cos_kernel" in name for name in kernels), kernels
@@ -36,6 +38,8 @@ def test_compute_sanitizer_finds_nothing(nvcc, plain_library):
         for value, size in enumerate([4000, 3 * MIB, 40 * MIB] * 2):
             in_order = value % 2 == 1
             plain.fill(block := plain.take(size, in_order), size, value)
+            if value >= 4:
+                vrampool.sleep()
             assert plain.last_of(block, size) == value
             assert vrampool.stats().by_library.get(plain.NAME, 0) >= size, vrampool.stats()
             plain.drop(block, in_order)
