@@ -4,10 +4,10 @@ from pathlib import Path
 
 
 def user_of(process: int) -> int | None:
-    """Its effective user, or None if it does not run."""
+    """Its effective user, or None if it does not run. Raises OSError where /proc won't say."""
     try:
         lines = Path(f"/proc/{process}/status").read_bytes().split(b"\n")
-    except OSError:
+    except (FileNotFoundError, ProcessLookupError):
         return None
     status = {name: value.split() for name, _, value in (line.partition(b":") for line in lines)}
     # It shows as a zombie once its first thread has ended, though others may run on.
@@ -16,4 +16,7 @@ def user_of(process: int) -> int | None:
 
 
 def is_running(process: int) -> bool:
-    return user_of(process) is not None
+    try:
+        return user_of(process) is not None
+    except OSError:
+        return False
