@@ -25,7 +25,7 @@ SOURCES = Path(__file__).parents[1] / "watched"
 SPEED_UP_TARGETS = {10**5: 1.0, 10**6: 1.7, 10**7: 1.0}
 SORTS, THRUST_ROUNDS = 60, 5
 JAX_TARGET, JAX_STEPS, JAX_ROUNDS = 1.03, 100, 30
-LAUNCH_TARGET = 1.02
+LAUNCH_TARGET, CALL_PROCESSES = 1.02, 5
 MOST_ADDED_MS = 10
 
 
@@ -121,11 +121,16 @@ def measure_jax(rows: Rows, folder: Path, builds: list[Future[Path]]) -> None:
 
 
 def measure_calls(rows: Rows, loops: Path) -> None:
-    worker = Worker()
-    try:
-        times = worker.call(driver_calls.measure, str(loops))
-    finally:
-        worker.stop()
+    """In several processes, since the ratio differs from one to the next."""
+    times: dict[str, dict[str, list[float]]] = {"launch": {}, "pair": {}}
+    for _ in range(CALL_PROCESSES):
+        worker = Worker()
+        try:
+            for call, sides in worker.call(driver_calls.measure, str(loops)).items():
+                for side, rounds in sides.items():
+                    times[call].setdefault(side, []).extend(rounds)
+        finally:
+            worker.stop()
     launch, pair = times["launch"], times["pair"]
     rows.ratio("launch of an empty kernel, ns", launch["watched"], launch["unwatched"], LAUNCH_TARGET)
     rows.ratio("stream-ordered pair of 1 MiB, ns", pair["watched"], pair["unwatched"], None)
