@@ -122,18 +122,24 @@ def measure_jax(rows: Rows, folder: Path, builds: list[Future[Path]]) -> None:
 
 def measure_calls(rows: Rows, loops: Path) -> None:
     """In several processes, since the ratio differs from one to the next."""
-    times: dict[str, dict[str, list[float]]] = {"launch": {}, "pair": {}}
-    for _ in range(CALL_PROCESSES):
-        worker = Worker()
-        try:
-            for call, sides in worker.call(driver_calls.measure, str(loops)).items():
-                for side, rounds in sides.items():
-                    times[call].setdefault(side, []).extend(rounds)
-        finally:
-            worker.stop()
-    launch, pair = times["launch"], times["pair"]
-    rows.ratio("launch of an empty kernel, ns", launch["watched"], launch["unwatched"], LAUNCH_TARGET)
-    rows.ratio("stream-ordered pair of 1 MiB, ns", pair["watched"], pair["unwatched"], None)
+    processes = [time_calls_in_a_new_process(loops) for _ in range(CALL_PROCESSES)]
+
+    def rounds(call: str, side: str) -> list[float]:
+        return [time for times in processes for time in times[call][side]]
+
+    for call, label, target in (
+        ("launch", "launch of an empty kernel, ns", LAUNCH_TARGET),
+        ("pair", "stream-ordered pair of 1 MiB, ns", None),
+    ):
+        rows.ratio(label, rounds(call, "watched"), rounds(call, "unwatched"), target)
+
+
+def time_calls_in_a_new_process(loops: Path) -> dict[str, dict[str, list[float]]]:
+    worker = Worker()
+    try:
+        return worker.call(driver_calls.measure, str(loops))
+    finally:
+        worker.stop()
 
 
 def measure_thrust(rows: Rows, program: Path) -> None:
