@@ -1,7 +1,8 @@
 """Unchanged programs share one card under `vrampool run`.
 
 First one holds 90% of the card unused, and another takes 50%. Then a ballast shrinks the card to 20 GiB, so
-that the backups fit the host, and three programs that each need 40% of that answer requests in turn.
+that the backups fit the host, and three programs that each need 40% of that answer requests in turn. Their
+first round pins the backups, so it is recorded but not judged.
 """
 
 import json
