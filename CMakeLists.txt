@@ -23,7 +23,14 @@ if(NOT cuda_headers)
 endif()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS core/*.cpp)
+# Most of a file's time goes on the headers that its folder shares, so each folder is compiled as one.
+foreach(source ${core_sources})
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME group)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+endforeach()
 function(set_up_core target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_include_directories(${target} PUBLIC core src/vrampool/include)
   target_include_directories(${target} SYSTEM PRIVATE "${cuda_headers}")
   target_link_libraries(${target} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
@@ -59,7 +66,7 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 target_include_directories(_core PRIVATE bindings)
 target_compile_options(_core PRIVATE ${warnings})
 target_link_libraries(_core PRIVATE vrampool)
-set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib" UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
 
 install(TARGETS _core LIBRARY DESTINATION vrampool)
 # A wheel can't hold links, so there is no libvrampool.so: link with -l:libvrampool.so.1.

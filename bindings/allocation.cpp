@@ -16,17 +16,12 @@ class Allocation {
 
   ~Allocation() {
     if (!freed_ || users_ > 0) release_quietly();  // Ctrl-C may have kept a borrower from giving it back
-    forget_stream();
   }
 
-  // While the object lives so does its stream, which the pool may then ask about captures at any time.
-  void keep_stream(nb::object owner, Stream handle) {
-    if (handle > kPerThreadStream)
-      tracked_ = process.captures().track(
-          handle, pool_.kind == Kind::pinned ? process.current_device() : pool_.device);
-    kept_ = std::move(owner);
-    // Host memory waits for its own stream too, which can so have its event at the free.
-    if (pool_.kind != Kind::device && is_primary_context(tracked_.context))
+  // Host memory waits for its own stream too, which can so have its event at the free. The watch tells the
+  // pool if the stream dies first.
+  void expect_stream(Stream handle) {
+    if (handle == kLegacyStream || process.is_watched())
       pool_->record_stream(start_, {handle, StreamRef::Life::outlasting}, Match::start);
   }
 
@@ -44,7 +39,6 @@ class Allocation {
     if (has_guards) Guards::take_report();
     if (users_ == 0 && !release(stream)) unknown_pointer(start_);
     freed_ = true;
-    if (users_ == 0) forget_stream();
     if (std::string report = has_guards ? Guards::take_report() : ""; !report.empty())
       throw Error(VRAMPOOL_DRIVER_ERROR, report + ". The block is freed now");
   }
@@ -86,16 +80,7 @@ class Allocation {
  private:
   bool release(std::optional<Stream> stream = std::nullopt) {
     if (has_finished_) return process.free(start_, StreamRef{0, StreamRef::Life::finished});
-    // Only so that a capture on it is noticed. The block goes back to its own stream either way.
-    if (tracked_.handle && !process.is_forked() && tracked_.is_alive(process.driver()))
-      process.captures().notice(stream_of(tracked_.handle), pool_.device);
     return process.free(start_, stream ? stream_of(stream) : kOwnStream);
-  }
-
-  void forget_stream() noexcept {
-    if (tracked_.handle && !process.is_forked()) process.captures().untrack(tracked_);
-    tracked_ = {};
-    park_at_exit([stream = kept_.release().ptr()] { Py_XDECREF(stream); });  // its finaliser may run
   }
 
   // There is nobody to tell. If the driver has failed, the block stays taken, which is safe.
@@ -111,20 +96,18 @@ class Allocation {
   Address start_;
   int users_ = 0;
   bool freed_ = false, has_finished_ = false;
-  nb::object kept_;
-  KeptStream tracked_;
 };
 
 void release_bytes(PyObject* self, Py_buffer*) noexcept { nb::inst_ptr<Allocation>(self)->give_back(); }
 
-PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(Allocation::export_bytes)},
-                       {Py_bf_releasebuffer, reinterpret_cast<void*>(release_bytes)},
-                       {0, nullptr}};
+PyType_Slot buffer_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(Allocation::export_bytes)},
+                              {Py_bf_releasebuffer, reinterpret_cast<void*>(release_bytes)},
+                              {0, nullptr}};
 
 }  // namespace
 
 void bind_allocation(nb::module_& module) {
-  nb::class_<Allocation>(module, "Allocation", nb::type_slots(slots))
+  nb::class_<Allocation>(module, "Allocation", nb::type_slots(buffer_slots))
       .def(nb::init<PoolName, size_t, std::optional<Stream>, int, bool>(), "pool"_a, "size"_a,
            "stream"_a.none(), "owner"_a, "knows_its_uses"_a = false)
       .def_prop_ro("ptr", &Allocation::start, "The block's address.")
@@ -132,7 +115,7 @@ void bind_allocation(nb::module_& module) {
       .def_prop_ro("_is_freed", &Allocation::is_freed)
       .def("_free", &Allocation::free, "stream"_a.none())
       .def("_free_finished", &Allocation::free_finished)
-      .def("_keep_stream", &Allocation::keep_stream)
+      .def("_expect_stream", &Allocation::expect_stream)
       .def("_borrow", &Allocation::borrow)
       .def("_give_back", &Allocation::give_back);
   module.def("fence_ahead", [](PoolName pool) { pool->fence_ahead(); }, WithoutGil());

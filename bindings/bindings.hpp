@@ -90,6 +90,7 @@ void bind_observers(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_cupy_hook(nb::module_& module);
 void bind_pressure(nb::module_& module);
+void bind_task_region(nb::module_& module);
 void bind_sleep(nb::module_& module);
 void bind_watch(nb::module_& module);
 void bind_neighbours(nb::module_& module);

@@ -72,12 +72,6 @@ void bind_process(nb::module_& module) {
   module.def("free", [](Address start) {
     if (!process.free(start)) unknown_pointer(start);
   });
-  module.def(
-      "free_on",
-      [](Address start, std::optional<Stream> stream) {
-        if (!process.free(start, stream_of(stream))) unknown_pointer(start);
-      },
-      "start"_a, "stream"_a.none());
   module.def("leave_waiting_to", [](Owner owner) { process.owners.waits_by_itself[owner] = true; });
   module.def(
       "record_stream",
@@ -122,6 +116,7 @@ NB_MODULE(_core, module) {
   bind_dlpack(module);
   bind_cupy_hook(module);
   bind_pressure(module);
+  bind_task_region(module);
   bind_sleep(module);
   bind_watch(module);
   bind_neighbours(module);

@@ -11,7 +11,8 @@ std::optional<size_t> none_if_unlimited(size_t limit) {
 nb::dict statistics_of(PoolName pool) {
   Statistics now;
   wait_without_gil([&] { now = pool->statistics(); });
-  nb::dict by_library, by_region, fields;
+  nb::dict by_library, by_region, immovable, fields;
+  for (const auto& [reason, bytes] : now.immovable) immovable[reason.c_str()] = bytes;
   for (const auto& [name, bytes] : now.by_region) by_region[as_text(name)] = bytes;
   for (const auto& [name, bytes] : now.by_owner) by_library[as_text(name)] = bytes;
   fields["reserved"] = now.reserved;
@@ -25,6 +26,7 @@ nb::dict statistics_of(PoolName pool) {
   fields["by_region"] = by_region;
   fields["asleep"] = now.asleep;
   fields["overflow"] = now.overflow;
+  fields["immovable"] = immovable;
   return fields;
 }
 

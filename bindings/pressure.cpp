@@ -3,16 +3,11 @@
 
 #include "bindings.hpp"
 #include "interpreter/errand.hpp"
-#include "process/default_pool.hpp"
 
 namespace vrampool::python {
 namespace {
 
 bool holds_gil() { return Py_IsInitialized() && PyGILState_Check(); }
-
-void wait_without_gil_if_held(const std::function<void()>& wait) {
-  holds_gil() ? wait_without_gil(wait) : wait();
-}
 
 // Its function takes a device, or None for every one. A last resort's also takes the least that would help,
 // and says whether it gave anything.
@@ -77,17 +72,6 @@ void bind_pressure(nb::module_& module) {
     process.pressure.reclaim({Demand::kEveryDevice, Demand::kEverything, dearest, false});
   });
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(end_errands));
-
-  module.def(
-      "default_pool_usage",
-      [](int device) {
-        DefaultPoolUsage usage = default_pool_usage(device);
-        return std::pair(usage.reserved, usage.in_use);
-      },
-      WithoutGil());
-  module.def("trim_default_pool", trim_default_pool, "device"_a, "wait"_a, WithoutGil());
-  module.def("trim_default_pool_when_short",
-             [](int device) { trim_default_pool_when_short(device, wait_without_gil_if_held); });
 }
 
 }  // namespace vrampool::python

@@ -1,4 +1,4 @@
-// The two ends of sharing device memory with another process. _sharing/ makes the sockets and the handles.
+// The two ends of sharing device memory with another process. _sharing/ makes the handles.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/unique_ptr.h>
@@ -6,28 +6,12 @@
 #include "bindings.hpp"
 #include "sharing/borrower.hpp"
 #include "sharing/lender.hpp"
+#include "sharing/sockets.hpp"
 
 namespace vrampool::python {
 namespace {
 
 Ticket ticket_of(const TicketWords& words) { return std::bit_cast<Ticket>(words); }
-
-// For a sender of version 0.1.0, which names no pages and sends them all each time.
-class NamelessPages {
- public:
-  explicit NamelessPages(int device) : pages_(device) {}
-  ~NamelessPages() {
-    if (use_) pages_.end_use(*use_);
-  }
-
-  void add(int descriptor, size_t size) { pages_.import(run_.emplace_back(run_.size(), size), descriptor); }
-  Address map() { return use_.emplace(pages_.begin_use(run_)).start(); }
-
- private:
-  ImportedPages pages_;
-  std::vector<PageName> run_;
-  std::optional<ImportedPages::Use> use_;
-};
 
 void bind_lender(nb::module_& module) {
   struct OwnLease {
@@ -71,16 +55,12 @@ void bind_borrower(nb::module_& module) {
       .def("waive", [](Borrower& borrower, const TicketWords& ticket) { borrower.waive(ticket_of(ticket)); })
       .def_prop_ro("has_lost_its_lender", &Borrower::has_lost_its_lender);
 
-  nb::class_<NamelessPages>(module, "NamelessPages")
-      .def(nb::init<int>())
-      .def("add", &NamelessPages::add, WithoutGil())
-      .def("map", &NamelessPages::map, WithoutGil());
-  nb::class_<ImportedSlab>(module, "ImportedSlab")
-      .def("__init__",
-           [](ImportedSlab* self, int device, nb::bytes handle) {
-             new (self) ImportedSlab(device, {handle.c_str(), handle.size()});
-           })
-      .def_ro("start", &ImportedSlab::start);
+  nb::class_<WorkEnds>(module, "WorkEnds")
+      .def("has_finished", &WorkEnds::has_finished)
+      .def("wait", &WorkEnds::wait, WithoutGil());
+  nb::class_<WorkLog::Reader>(module, "LaterWork")
+      .def(nb::init<int, Address, size_t>())
+      .def("until_now", &WorkLog::Reader::until_now);
 }
 
 }  // namespace
@@ -102,6 +82,8 @@ void bind_sharing(nb::module_& module) {
     auto found = process.find(inside, Match::inside);
     return found && found->pool->setting().maps_pages;
   });
+  module.def("socket_file_of", socket_file_of);
+  module.def("sweep_socket_files", sweep_socket_files, WithoutGil());
   bind_lender(module);
   bind_borrower(module);
 }

@@ -1,6 +1,7 @@
 // vrampool._core.simulator: the simulated device's controls, for tests.
 #include "bindings.hpp"
 #include "driver/simulated/simulated_driver.hpp"
+#include "process/reports.hpp"
 
 namespace vrampool::python {
 namespace {
@@ -15,14 +16,62 @@ auto control(Result (SimulatedDriver::*method)(Arguments...)) {
   return [method](Arguments... arguments) { return (device().*method)(arguments...); };
 }
 
-// As the watch would see it.
-template <class... Arguments>
-auto work(void (SimulatedDriver::*method)(Arguments...)) {
-  return [method](Arguments... arguments) {
-    GilReleased released;
-    Work awake;
-    (device().*method)(arguments...);
-  };
+// Each of these is a call of the program's, and tells the process what the watch would.
+
+template <class Call>
+void queue(Stream stream, Call call) {
+  GilReleased released;
+  Work awake;
+  call();
+  if (process.work_log.is_kept()) process.work_log.note(stream);
+}
+
+void fill(Address start, size_t size, uint8_t value, Stream stream) {
+  queue(stream, [&] { device().fill(start, size, value, stream); });
+}
+
+void launch_graph(uint64_t graph, Stream stream) {
+  queue(stream, [&] { device().launch_graph(graph, stream); });
+}
+
+Stream create_stream(int on_device) {
+  Stream stream = (DeviceScope(device(), on_device), device().create_stream());
+  if (process.is_watched()) reports::after_creating_stream(stream);
+  return stream;
+}
+
+void destroy_stream(Stream stream) {
+  auto destroy = [&] { device().destroy_stream(stream); };
+  process.is_watched() ? reports::destroy_stream(stream, destroy) : destroy();
+}
+
+void begin_capture(Stream stream) {
+  GilReleased released;
+  Work awake;
+  auto begin = [&] { return device().begin_capture(stream), true; };
+  if (!process.is_watched()) return void(begin());
+  reports::begin_capture(stream, device().current_device(), device().notice_context(), begin);
+}
+
+uint64_t end_capture(Stream stream) {
+  uint64_t graph = 0;
+  std::exception_ptr failure;
+  DeviceScope scope(device(), device().current_device());
+  reports::end_capture(stream, [&] {
+    try {
+      graph = device().end_capture(stream);
+    } catch (const Error&) {  // it was invalidated, and has ended all the same
+      failure = std::current_exception();
+    }
+  });
+  if (failure) std::rethrow_exception(failure);
+  return graph;
+}
+
+void destroy_context(uint32_t number) {
+  if (process.is_watched()) reports::before_ending_context();
+  device().destroy_context(number);
+  process.captures().end_watched_in(number);
 }
 
 }  // namespace
@@ -51,25 +100,26 @@ void bind_simulator(nb::module_& module) {
       .def("set_machine", control(&SimulatedDriver::set_machine))
       .def("create_context", control(&SimulatedDriver::create_context))
       .def("set_context", control(&SimulatedDriver::set_context))
-      .def("destroy_context", control(&SimulatedDriver::destroy_context))
+      .def("destroy_context", destroy_context)
       .def("create_own_stream", control(&SimulatedDriver::create_own_stream));
   simulator.def("report", control(&SimulatedDriver::report))
       .def("set_current_device", control(&SimulatedDriver::set_current_device))
       .def("set_separate_device_addresses", control(&SimulatedDriver::set_separate_device_addresses))
       .def("set_concurrent_managed_access", control(&SimulatedDriver::set_concurrent_managed_access))
-      .def("destroy_stream", control(&SimulatedDriver::destroy_stream))
+      .def("create_stream", create_stream)
+      .def("destroy_stream", destroy_stream)
       .def("hold", control(&SimulatedDriver::hold))
       .def("finish_all", control(&SimulatedDriver::finish_all))
-      .def("fill", work(&SimulatedDriver::fill))
+      .def("fill", fill)
       .def("plain_copy",
            [](int on_device, Address to, Address from, size_t size) {
              DeviceScope scope(device(), on_device);
              device().copy(to, from, size, kLegacyStream);
            })
       .def("fail_calls", control(&SimulatedDriver::fail_calls))
-      .def("begin_capture", work(&SimulatedDriver::begin_capture))
-      .def("end_capture", control(&SimulatedDriver::end_capture))
-      .def("launch_graph", work(&SimulatedDriver::launch_graph))
+      .def("begin_capture", begin_capture)
+      .def("end_capture", end_capture)
+      .def("launch_graph", launch_graph)
       .def("destroy_graph", control(&SimulatedDriver::destroy_graph));
 }
 

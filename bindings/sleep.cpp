@@ -1,4 +1,4 @@
-// Regions, sleep, spill and overflow.
+// Sleep, spill and overflow.
 #include <cstdio>
 
 #include "bindings.hpp"
@@ -38,9 +38,6 @@ void heed_signals_in_work() try {
 void bind_sleep(nb::module_& module) {
   process.warner = warn_soon;
   process.sleeper.heed_signals_in_work = heed_signals_in_work;
-  module.def("region_named", [](const std::string& name) -> int { return process.region_named(name); });
-  module.def("current_region", []() -> int { return regions::of_this_thread(); });
-  module.def("set_region", [](RegionId region) { regions::set_for_this_thread(region); });
   module.def(
       "sleep",
       [](const Names& names, const Names& discarded, double timeout) {

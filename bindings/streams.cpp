@@ -1,6 +1,5 @@
 // Streams, events, copies and captures, for the Python side to order its own work with.
 #include "bindings.hpp"
-#include "process/heirs.hpp"
 #include "transfer/access_order.hpp"
 #include "transfer/copy.hpp"
 #include "transfer/mark.hpp"
@@ -37,14 +36,18 @@ void bind_streams(nb::module_& module) {
       },
       WithoutGil());
 
+  // Unlike the runtime's cudaSetDevice, it leaves the thread as it was without making it a context.
+  module.def("call_on_device", [](int device, nb::handle function) {
+    DeviceScope scope(process.driver(), device);
+    call_python(function, nullptr);
+  });
+
   module.def("create_stream", [](int device) {
     DeviceScope scope(process.driver(), device);
     return process.driver().create_stream();
   });
   module.def("is_capturing",
              [](Stream stream) { return stream > kLegacyStream && process.driver().is_capturing(stream); });
-  module.def("after_creating_stream", heirs::after_creating);
-  module.def("before_destroying_stream", heirs::before_destroying);
   module.def("order_streams", [](int device, Stream leader, Stream follower) {
     DeviceScope scope(process.driver(), device);
     order_streams(process.driver(), leader, follower);
@@ -82,11 +85,8 @@ void bind_streams(nb::module_& module) {
   });
   module.def("captures_seen", [] { return process.captures().seen_ever(); });
   module.def("capture_is_open", [] { return process.capture_is_open(); });
-  module.def("announce_capture",
-             [](Stream stream) { process.announce_capture(stream_of(stream), process.current_device()); });
   module.def("notice_capture",
              [](Stream stream) { process.captures().notice(stream_of(stream), process.current_device()); });
-  module.def("withdraw_capture", [](Stream stream) { process.captures().withdraw(stream); });
 }
 
 }  // namespace vrampool::python

@@ -7,9 +7,10 @@
 namespace vrampool::python {
 
 void bind_watch(nb::module_& module) {
-  module.def("check_watch", watch::check);
-  module.def("start_watch", watch::start);
-  module.def("is_watching", watch::is_on);
+  module.def("start_watch", [] { return process.start_watch(); });
+  module.def("pool_stream_ordered", watch::pool_stream_ordered);
+  module.def("launches_seen", watch::launches_seen);
+  module.def("pool_library", watch::pool_library);
   module.def("pool_everything", watch::pool_everything);
   module.def("pools_everything", watch::pools_everything);
   module.def("outside", [](Kind kind, int device) {

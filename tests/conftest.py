@@ -1,5 +1,6 @@
 """Tests run on the simulated device, but for those under gpu/, which need a run of their own."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -27,6 +28,11 @@ def pytest_configure(config):
     folder = tempfile.mkdtemp(prefix="vrampool-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["VRAMPOOL_NEIGHBOURS"] = folder
+
+
+def pytest_collection_finish():
+    """Most tests collect garbage, which would go through all that the test files import."""
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

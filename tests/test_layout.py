@@ -16,7 +16,6 @@ PYTHON_ORDER = [
     "_core",
     "_base",
     "_pool",
-    "_stats",
     "_arrays",
     "_transfer",
     "_persistent",

@@ -26,7 +26,7 @@ SPEED_UP_TARGETS = {10**5: 1.0, 10**6: 1.7, 10**7: 1.0}
 SORTS, THRUST_ROUNDS = 60, 5
 JAX_TARGET, JAX_STEPS, JAX_ROUNDS = 1.03, 100, 30
 LAUNCH_TARGET, CALL_PROCESSES = 1.02, 5
-MOST_ADDED_MS = 10
+MOST_ADDED_MS, MOST_MS_TO_START = 10, 100
 
 
 class Rows:
@@ -132,6 +132,8 @@ def measure_calls(rows: Rows, loops: Path) -> None:
         ("pair", "stream-ordered pair of 1 MiB, ns", None),
     ):
         rows.ratio(label, rounds(call, "watched"), rounds(call, "unwatched"), target)
+    starts = rounds("start", "watched"), rounds("start", "unwatched")
+    rows.added("install() once CUDA has started, ms", *starts, MOST_MS_TO_START)
 
 
 def time_calls_in_a_new_process(loops: Path) -> dict[str, dict[str, list[float]]]:

@@ -1,10 +1,12 @@
 """Times driver calls through the watch and round it, in one process. Run it in a new one.
 
-An address that was looked up before install() stays the driver's own. Short batches take turns, so both
-sides have the same core, clock, stream and heap.
+The way round is the function behind the driver's entry, so that side saves the entry's own time too. Short
+batches take turns, so both sides have the same core, clock, stream and heap.
 """
 
 import ctypes
+import re
+import time
 from collections.abc import Callable
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from typing import Any, NamedTuple
@@ -28,6 +30,13 @@ def look_up() -> Addresses:
     return Addresses(*(ctypes.cast(driver[name], c_void_p) for name in names))
 
 
+def behind(entry: c_void_p) -> c_void_p:
+    """On x86-64, and before the watch has started."""
+    start = entry.value or 0
+    call = next(re.finditer(rb"\xff[\x15\x25](....)", ctypes.string_at(start, 128), re.DOTALL))
+    return c_void_p.from_address(start + call.end() + int.from_bytes(call[1], "little", signed=True))
+
+
 def require_success(code: float) -> None:
     if code:
         raise RuntimeError(f"CUDA error {code:.0f}")
@@ -39,26 +48,23 @@ def made_by(function: Any, *arguments: object) -> c_void_p:
 
 
 def measure(loops_library: str) -> dict[str, dict[str, list[float]]]:
-    """Nanoseconds a turn in each round, by call and by side."""
+    """Nanoseconds a turn in each round, by call and by side. For the watch's start, milliseconds."""
     import vrampool
 
     driver, loops = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(loops_library)
     loops.time_launches.restype = loops.time_pairs.restype = ctypes.c_double
-    own, default_pool, set_attribute = (
-        look_up(),
-        driver.cuDeviceGetDefaultMemPool,
-        driver.cuMemPoolSetAttribute,
-    )
-    if (status := vrampool.install("driver")["driver"]).state != "pooled":
-        raise RuntimeError(f"the watch is {status.state}: {status.reason}")
-    sides = {"watched": look_up(), "unwatched": own}
-
     require_success(driver.cuInit(0))
     require_success(driver.cuCtxSetCurrent(made_by(driver.cuDevicePrimaryCtxRetain, 0)))
+    sides = {"watched": look_up(), "unwatched": Addresses(*map(behind, look_up()))}
+    began = time.perf_counter()
+    vrampool.install("driver")
+    start = {"watched": [(time.perf_counter() - began) * 1000], "unwatched": [0.0]}
+
     kernel = made_by(driver.cuModuleGetFunction, made_by(driver.cuModuleLoadData, EMPTY_KERNEL), b"nothing")
     stream = made_by(driver.cuStreamCreate, NON_BLOCKING)
     # Or the driver's pool would give its memory back after every batch.
-    require_success(set_attribute(made_by(default_pool, 0), RELEASE_THRESHOLD, byref(c_uint64(1 << 40))))
+    default_pool = made_by(driver.cuDeviceGetDefaultMemPool, 0)
+    require_success(driver.cuMemPoolSetAttribute(default_pool, RELEASE_THRESHOLD, byref(c_uint64(1 << 40))))
 
     def take_turns(batch: Callable[[Addresses], float]) -> dict[str, list[float]]:
         times: dict[str, list[float]] = {side: [] for side in sides}
@@ -73,4 +79,4 @@ def measure(loops_library: str) -> dict[str, dict[str, list[float]]]:
     pairs = take_turns(lambda at: loops.time_pairs(BATCH, at.allocate, at.free, size, stream))
     if vrampool.stats().peak_in_use < BLOCK_BYTES:
         raise RuntimeError("the watched addresses did not reach the pool")
-    return {"launch": launches, "pair": pairs}
+    return {"launch": launches, "pair": pairs, "start": start}

@@ -19,15 +19,16 @@ PyObject* call(PyObject* functions, PyObject* const* arguments, Py_ssize_t count
   return nullptr;
 }
 
-PyMethodDef definition = {"with_fallback", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
-                          METH_FASTCALL, nullptr};
+PyMethodDef with_fallback = {"with_fallback",
+                             reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)), METH_FASTCALL,
+                             nullptr};
 
 }  // namespace
 
 void bind_fallback(nb::module_& module) {
   // If `method` raises, `fallback` gets the same arguments, and the exception goes on.
   module.def("with_fallback", [](nb::callable method, nb::callable fallback) {
-    nb::object function = nb::steal(PyCFunction_New(&definition, nb::make_tuple(method, fallback).ptr()));
+    nb::object function = nb::steal(PyCFunction_New(&with_fallback, nb::make_tuple(method, fallback).ptr()));
     PyObject* result = function ? PyInstanceMethod_New(function.ptr()) : nullptr;
     if (!result) nb::raise_python_error();
     return nb::steal(result);

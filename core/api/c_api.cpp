@@ -125,7 +125,9 @@ vrampool_status vrampool_free_unused(int kind, int device) {
 }
 
 vrampool_status vrampool_region(const char* name) {
-  return guarded([&] { regions::set_for_this_thread(name ? process.region_named(name) : 0); });
+  return guarded([&] {
+    regions::set_for_this_thread(name ? regions::enter(process.region_named(name)) : regions::Entry{});
+  });
 }
 
 vrampool_status vrampool_sleep(const char* const* regions, const char* const* discard, double timeout) {

@@ -28,7 +28,7 @@ std::string variable(const char* name) {
 
 void begin() {
   environment::device_limit(0);  // refuses a bad one now, and not at each allocation
-  start();
+  process.require_watch();
   pool_everything();
   std::string idle_ms = variable("VRAMPOOL_RUN_SLEEPS_AFTER_MS");
   join_neighbours(

@@ -45,7 +45,7 @@ class Hooks final : public TorchHooks {
 
   const char* shortage() override { return shortage_.c_str(); }
   const bool* has_regions() override { return &regions::are_in_use; }
-  bool is_in_region() override { return regions::of_this_thread() != 0; }
+  bool is_in_region() override { return regions::current() != 0; }
 
   void* allocate_segment(size_t size, int device) override {
     Pool& pool = process.pool(Kind::device, device);

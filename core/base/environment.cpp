@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
-#include <fstream>
 #include <sstream>
 
 #include "base/error.hpp"
@@ -32,15 +31,6 @@ size_t size_variable(const char* name, size_t otherwise, std::optional<size_t> w
     return value.empty() ? otherwise : parse_size(value, whole);
   } catch (const Error& error) {
     refuse(std::string(name) + ": " + error.what());
-  }
-}
-
-// The least limit on this cgroup and those above it.
-size_t cgroup_limit(const std::string& mount, std::string path, const char* file) {
-  size_t least = SIZE_MAX;
-  for (;; path.resize(path.rfind('/'))) {
-    if (size_t limit = 0; std::ifstream(mount + path + file) >> limit) least = std::min(least, limit);
-    if (path.find('/') == path.npos) return least;
   }
 }
 
@@ -99,27 +89,6 @@ size_t simulated_memory() {
   if (bytes < 4 * kMiB || bytes > 4 * kMiB * kMiB)
     refuse("VRAMPOOL_SIMULATED_MEMORY must be from 4MiB to 4TiB");
   return bytes;
-}
-
-size_t host_memory() {
-  size_t bytes = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    if (line.starts_with("0::"))
-      bytes = std::min(bytes, cgroup_limit("/sys/fs/cgroup", line.substr(3), "/memory.max"));
-    else if (size_t at = line.find(":memory:"); at != line.npos)
-      bytes = std::min(bytes,
-                       cgroup_limit("/sys/fs/cgroup/memory", line.substr(at + 8), "/memory.limit_in_bytes"));
-  }
-  return bytes;
-}
-
-size_t available_host_memory() {
-  std::ifstream figures("/proc/meminfo");
-  size_t kibibytes = 0;
-  for (std::string word; figures >> word;)
-    if (word == "MemAvailable:" && figures >> kibibytes) break;
-  return kibibytes * 1024;
 }
 
 }  // namespace vrampool::core::environment

@@ -1,4 +1,4 @@
-// Settings from the VRAMPOOL_ variables and from the system. A bad value is refused by the variable's name.
+// Settings from the VRAMPOOL_ variables. A bad value is refused by the variable's name.
 #pragma once
 
 #include <cstddef>
@@ -25,10 +25,5 @@ size_t pinned_limit(size_t host_memory);
 size_t overflow(size_t device_memory);
 // Where the processes of this user meet. None if this one is to run alone.
 std::optional<std::string> neighbours_folder();
-
-// The machine's, or the cgroup's if that is less.
-size_t host_memory();
-// What the system could hand out now, if it dropped its page cache. 0 if it does not say.
-size_t available_host_memory();
 
 }  // namespace vrampool::core::environment

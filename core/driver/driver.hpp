@@ -62,10 +62,6 @@ struct PointerInfo {
   Address range_start = 0;  // of the driver's allocation, or of what was registered
 };
 
-// Primary and green contexts share a number, which changes when any of them ends. 0 never ends.
-constexpr uint32_t kFirstPrimaryNumber = 1u << 31;
-constexpr bool is_primary_context(uint32_t number) { return number == 0 || number >= kFirstPrimaryNumber; }
-
 // As a location for managed memory, beside the devices' numbers.
 constexpr int kHost = -1;
 
@@ -77,10 +73,6 @@ enum class Advice {
   unset_preferred_location,
   accessed_by,
   unset_accessed_by
-};
-
-struct DefaultPoolUsage {
-  size_t reserved, in_use;
 };
 
 class Driver {
@@ -102,6 +94,8 @@ class Driver {
   virtual bool can_reach(int device, int peer) = 0;
   // Without it, managed memory takes no hints.
   virtual bool has_concurrent_managed_access(int device) = 0;
+  // How much more host memory can be locked now.
+  virtual size_t room_on_host() = 0;
 
   // For a driver whose own state a fork would share or cut in half.
   virtual void before_fork() {}
@@ -111,9 +105,6 @@ class Driver {
   // primary context, or none. From then on fences cover that context, as they do one whose stream's id is
   // asked for. Within a DeviceScope, a default stream is still that of the caller's context.
   virtual uint32_t notice_context() = 0;
-  // For whoever keeps a stream's handle, which dies with its context.
-  virtual uint32_t context_of(Stream stream) = 0;
-  virtual bool context_is_alive(uint32_t context) = 0;
 
   // Any thread may ask these about a live stream. Asking a capturing one for its id invalidates the capture.
   virtual uint64_t stream_id(Stream stream) = 0;
@@ -153,11 +144,6 @@ class Driver {
   virtual void unlock_pages(Address start) = 0;
   virtual void prefetch(Address start, size_t size, int location, Stream stream) = 0;
   virtual void advise(Address start, size_t size, Advice advice, int location) = 0;
-
-  // The driver's own pool, behind cudaMallocAsync.
-  virtual DefaultPoolUsage default_pool_usage(int device) = 0;
-  // Waits for running kernels, which would invalidate a capture.
-  virtual void trim_default_pool(int device) = 0;
 
   virtual Stream create_stream() = 0;
   virtual void destroy_stream(Stream stream) = 0;
@@ -251,6 +237,6 @@ class CountedDriver {
 
 // Throws if there is no driver that is new enough. Does not initialise CUDA, so forks can still use it.
 void check_cuda_driver();
-std::unique_ptr<Driver> open_cuda_driver();
+std::unique_ptr<Driver> open_cuda_driver(const std::string& watch_obstacle);
 
 }  // namespace vrampool::core

@@ -11,6 +11,10 @@ namespace {
 using Source = Allocation::Source;
 using Life = StreamRef::Life;
 
+std::atomic<bool> has_stream_ordered = false, has_everything = false;
+
+bool is_wanted_whole(const Asker& asker) { return pools_everything() || asker.is_chosen; }
+
 // An unchanged program copies between devices with the plain call.
 bool pages_allow_it() {
   static const bool allows = [] {
@@ -40,12 +44,12 @@ std::optional<CUresult> take_from_pool(Allocation wanted, StreamRef stream, CUde
   } catch (const Error& error) {
     // The driver may have a scrap left, but no limit would count that.
     // Nor would it be in the region.
-    if (regions::of_this_thread() && !wanted.asker->stays_out_of_regions) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (regions::current() && !wanted.asker->stays_out_of_regions) return CUDA_ERROR_OUT_OF_MEMORY;
     if (error.status == VRAMPOOL_OUT_OF_MEMORY && pool.limit() != kNoLimit) return CUDA_ERROR_OUT_OF_MEMORY;
     return {};
   }
   // It may be a segment of some library's cache, whose first array has the same address.
-  if (wanted.source == Source::pool) pool.set_subdivided(wanted.start, true);
+  if (wanted.source == Source::pool && !wanted.asker->is_chosen) pool.set_subdivided(wanted.start, true);
   books().add(wanted);
   *start = wanted.start;
   return CUDA_SUCCESS;
@@ -68,7 +72,7 @@ Allocation plain(const Call& call, size_t size) {
 
 CUresult allocate(Call& call, CUdeviceptr* start, size_t size) {
   Allocation wanted = plain(call, size);
-  if (start && pools_everything())
+  if (start && is_wanted_whole(*wanted.asker))
     if (auto result = take_from_pool(wanted, {}, start)) return *result;
   return take_from_driver(call, wanted, start);
 }
@@ -79,7 +83,7 @@ CUresult allocate_rows(Call& call, CUdeviceptr* start, size_t* pitch, size_t wid
   bool is_usual = start && pitch && (element == 4 || element == 8 || element == 16) &&
                   !__builtin_mul_overflow(padded, rows, &size);
   Allocation wanted = plain(call, size);
-  if (is_usual && pools_everything())
+  if (is_usual && is_wanted_whole(*wanted.asker))
     if (auto result = take_from_pool(wanted, {}, start)) {
       if (*result == CUDA_SUCCESS) *pitch = padded;
       return *result;
@@ -103,8 +107,9 @@ CUresult allocate_in_order(Call& call, CUdeviceptr* start, size_t size, std::opt
   CUmemoryPool its_default = nullptr;
   if (!pool) cu().DeviceGetMemPool(&pool.emplace(), device);
   // The pool would start the primary context, beside a program's own.
-  bool is_welcome = pools_everything() || process.existing_pool(Kind::device, device) ||
-                    process.driver().has_context(device);
+  bool is_welcome = is_wanted_whole(*wanted.asker) ||
+                    (has_stream_ordered &&
+                     (process.existing_pool(Kind::device, device) || process.driver().has_context(device)));
   if (start && is_welcome && cu().DeviceGetDefaultMemPool(&its_default, device) == CUDA_SUCCESS &&
       *pool == its_default)
     if (auto result = take_from_pool(wanted, {stream, Life::passing}, start)) return *result;
@@ -185,11 +190,16 @@ CUresult set_pool_access(Call& call, CUmemoryPool pool, const CUmemAccessDesc* l
 
 CUresult enable_peer_access(Call& call, CUcontext peer, unsigned) {
   CUresult result = pass_on_with_room(call, Kind::device, current_device(), 0);
-  if (result == CUDA_SUCCESS && pools_everything()) open_to(device_of(peer), current_device());
+  if (result == CUDA_SUCCESS) open_to(device_of(peer), current_device());
   return result;
 }
 
 }  // namespace
+
+void pool_stream_ordered() { has_stream_ordered = true; }
+void pool_everything() { has_everything = true; }
+void pool_library(const std::string& name) { Asker::named(name).is_chosen = true; }
+bool pools_everything() { return has_everything.load(std::memory_order_relaxed); }
 
 void give_to_pool(const Allocation& allocation, StreamRef stream) {
   Pool& pool = process.pool(Kind::device, allocation.device);
@@ -215,15 +225,15 @@ std::optional<int> device_with_default(CUmemoryPool pool) {
 }
 
 Hooks allocation_hooks() {
-  return {{"cuMemAlloc", to<allocate>, kWideAddresses},
-          {"cuMemAllocPitch", to<allocate_rows>, kWideAddresses},
-          {"cuMemFree", to<free>, kWideAddresses},
-          {"cuMemAllocAsync", to<allocate_async>, 11020},
-          {"cuMemAllocFromPoolAsync", to<allocate_from_pool>, 11020},
-          {"cuMemFreeAsync", to<free_async>, 11020},
-          {"cuMemPoolTrimTo", to<trim_pool>, 11020},
-          {"cuMemPoolSetAccess", to<set_pool_access>, 11020},
-          {"cuCtxEnablePeerAccess", to<enable_peer_access>, 4000}};
+  return {{"cuMemAlloc_v2", to<allocate>},
+          {"cuMemAllocPitch_v2", to<allocate_rows>},
+          {"cuMemFree_v2", to<free>},
+          {"cuMemAllocAsync", to<allocate_async>},
+          {"cuMemAllocFromPoolAsync", to<allocate_from_pool>},
+          {"cuMemFreeAsync", to<free_async>},
+          {"cuMemPoolTrimTo", to<trim_pool>},
+          {"cuMemPoolSetAccess", to<set_pool_access>},
+          {"cuCtxEnablePeerAccess", to<enable_peer_access>}};
 }
 
 }  // namespace vrampool::core::watch

@@ -1,4 +1,4 @@
-// Who made a call: the shared object or program nearest up the stack, passing over CUDA's runtime.
+// Who made a call: the shared object or program nearest up the stack, passing over CUDA's own layers.
 #pragma once
 
 #include "intercept/hook.hpp"
@@ -8,6 +8,7 @@ namespace vrampool::core::watch {
 // Never destroyed.
 class Asker {
  public:
+  static Asker& named(const std::string& name);
   explicit Asker(std::string its_name);
 
   const std::string name;
@@ -18,6 +19,12 @@ class Asker {
   const bool stays_out_of_regions;
   // A profiler or sanitizer.
   const bool is_a_tool;
+  // Its kernels may run until another rank has done its part.
+  const bool waits_for_ranks;
+  // Its receivers keep a legacy IPC handle open until they are sent another for the same address.
+  const bool caches_handles;
+  // The program has put it on the pool by name.
+  std::atomic<bool> is_chosen = false;
 
   Owner owner();
 

@@ -4,7 +4,7 @@ namespace vrampool::core::watch {
 
 using Source = Allocation::Source;
 
-// The name that its adapter reports without the watch.
+// The name that its adapter reports, too.
 static std::string shown_name(const Asker& asker, Kind kind) {
   bool is_torch = asker.name == (kind == Kind::pinned ? "libtorch_cuda.so" : "libc10_cuda.so");
   return is_torch ? "torch" : asker.name;

@@ -41,54 +41,49 @@ class Call {
 using Word = uintptr_t;
 
 struct Hook {
-  // Without a suffix. One that ends in * stands for all that begin so.
+  // As the driver exports it, less any _ptsz or _ptds. With a * at the end it stands for all that begin so,
+  // and with _* for every version of one function.
   std::string_view name;
-  // The address to hand out in place of this one of the driver's.
-  void* (*bind)(void* real, bool is_per_thread);
-  // It reads its arguments as CUDA 13 has them, from this version on. 0 if it suits any version.
-  int since = 0;
+  // Where the calls are to go that the driver would make through this slot.
+  void* (*bind)(void* const* slot, bool is_per_thread);
 };
 using Hooks = std::vector<Hook>;
 
-// Before this, sizes and addresses had 32 bits, and names had no _v2.
-constexpr int kWideAddresses = 3020;
+// A hook serves several of the driver's functions. Each needs a stub of its own, since nothing else tells the
+// hook where the call was going.
+template <auto hook, size_t kStubs>
+class Stubs;
 
-// The driver has several addresses for one name: by version, and by what stream 0 means. Each needs an entry
-// of its own, since nothing else tells a hook where the call was going.
-template <auto hook, size_t kEntries>
-class Entries;
-
-template <class... Arguments, CUresult (*hook)(Call&, Arguments...), size_t kEntries>
-class Entries<hook, kEntries> {
+template <class... Arguments, CUresult (*hook)(Call&, Arguments...), size_t kStubs>
+class Stubs<hook, kStubs> {
  public:
-  static void* bind(void* real, bool is_per_thread) {
-    static constexpr auto entries = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
-      return std::array{enter<kIndex>...};
-    }(std::make_index_sequence<kEntries>());
-    std::lock_guard lock(mutex_);
-    for (size_t index = 0; index < kEntries; ++index) {
-      void* entry = reinterpret_cast<void*>(entries[index]);
-      if (!targets_[index].real) targets_[index] = {real, is_per_thread};
-      if (targets_[index].real == real || entry == real) return entry;
-    }
-    return real;
+  static void* bind(void* const* slot, bool is_per_thread) {
+    static constexpr auto stubs = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      return std::array{stub<kIndex>...};
+    }(std::make_index_sequence<kStubs>());
+    if (bound_ == kStubs) refuse("the driver has more functions of one kind than vrampool has hooks for");
+    targets_[bound_] = {slot, is_per_thread};
+    return reinterpret_cast<void*>(stubs[bound_++]);
   }
 
  private:
   struct Target {
-    void* real;
+    void* const* slot;
     bool is_per_thread;
   };
 
   template <size_t kIndex>
-  static CUresult enter(Arguments... arguments) {
+  static CUresult stub(Arguments... arguments) {
     return run(targets_[kIndex], __builtin_return_address(0), arguments...);
   }
 
   // Whatever fails on our side, the driver has the last word.
   [[gnu::noinline]] static CUresult run(const Target& target, const void* caller, Arguments... arguments) {
-    auto pass_on = [&] { return reinterpret_cast<CUresult (*)(Arguments...)>(target.real)(arguments...); };
-    if (process.is_forked()) return pass_on();
+    auto pass_on = [&] {
+      void* real = __atomic_load_n(target.slot, __ATOMIC_RELAXED);
+      return reinterpret_cast<CUresult (*)(Arguments...)>(real)(arguments...);
+    };
+    if (OwnCall::is_under_way() || process.is_forked()) return pass_on();
     Call call(target.is_per_thread, caller, pass_on);
     try {
       return hook(call, arguments...);
@@ -97,14 +92,14 @@ class Entries<hook, kEntries> {
     }
   }
 
-  static inline std::mutex mutex_;
-  static inline Target targets_[kEntries] = {};
+  static inline size_t bound_ = 0;
+  static inline Target targets_[kStubs] = {};
 };
 
-template <auto hook, size_t kEntries = 16>
-constexpr auto to = Entries<hook, kEntries>::bind;
+template <auto hook, size_t kStubs = 8>
+constexpr auto to = Stubs<hook, kStubs>::bind;
 
-// The driver's own functions.
+// The driver's own functions, past the hooks.
 inline const CudaLibrary& cu() { return CudaLibrary::instance(); }
 
 // Null if the thread has none, or CUDA has not started.
@@ -125,16 +120,17 @@ inline int device_of(CUcontext context) {
   return current_device();
 }
 
-// Once CUDA has started. A profiler may call the driver from within one of the pool's own calls.
+// Once CUDA has started.
 inline bool may_use_pools() {
   static const bool is_on_gpu = process.driver().name() == std::string_view("cuda");
-  return is_on_gpu && !Contexts::is_in_scope();
+  return is_on_gpu;
 }
 
 // One list for each file of hooks.
 Hooks allocation_hooks();
 Hooks outside_hooks();
 Hooks query_hooks();
+Hooks exposure_hooks();
 Hooks legacy_ipc_hooks();
 Hooks lifetime_hooks();
 Hooks work_hooks();

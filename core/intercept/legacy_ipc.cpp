@@ -1,43 +1,27 @@
 // Legacy IPC handles for the pool's blocks. The driver has none for mapped pages, so ours carry a ticket.
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <cstring>
 
+#include "intercept/askers.hpp"
 #include "intercept/blocks.hpp"
 #include "intercept/waiting.hpp"
 #include "sharing/borrower.hpp"
 #include "sharing/lender.hpp"
+#include "sharing/sockets.hpp"
 
 namespace vrampool::core::watch {
 namespace {
 
 struct Handle {
   // A driver that is handed one finds no process or allocation of its own by these.
-  char mark[24] = "vrampool legacy ipc 1";
+  char mark[23] = "vrampool legacy ipc 1";
+  bool is_loose = false;  // see Ticket::kLoose
   uint64_t sender = 0, device = 0;
   LoanTag tag = 0;
   Address start = 0;
   size_t size = 0;
 };
-
-// The first is for the sender's own network namespace, and the second for the others.
-std::array<std::string, 2> sockets_of(uint64_t sender) {
-  std::string name = "vrampool-" + std::to_string(sender);
-  return {'\0' + name, "/dev/shm/" + name};
-}
-
-// -1 if the call failed.
-int socket_at(const std::string& name, int (*call)(int, const sockaddr*, socklen_t), int flags) {
-  sockaddr_un address{AF_UNIX, {}};
-  auto size =
-      static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + name.copy(address.sun_path, name.size()));
-  int made = checked(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0), "socket");
-  if (call(made, reinterpret_cast<sockaddr*>(&address), size) == 0) return made;
-  close(made);
-  return -1;
-}
 
 std::atomic<uint64_t> own_name = 0;
 
@@ -45,14 +29,12 @@ Lender& lender() {
   static Lender& started = []() -> Lender& {
     uint64_t name = 0;
     checked(static_cast<int>(getrandom(&name, sizeof name, 0)), "getrandom");
-    std::vector<int> listeners;
-    for (const std::string& address : sockets_of(name))
-      if (int bound = socket_at(address, bind, 0); bound >= 0)
-        listen(listeners.emplace_back(bound), SOMAXCONN);
-    if (listeners.empty()) fail_sharing("it has no socket to answer on");
+    Lender& fresh = Lender::start(std::to_string(name));
     own_name = name;
-    std::atexit([] { process.is_forked() ? void() : void(unlink(sockets_of(own_name)[1].c_str())); });
-    return Lender::start(listeners);
+    std::atexit([] {
+      if (!process.is_forked()) unlink(socket_file_of(std::to_string(own_name)).c_str());
+    });
+    return fresh;
   }();
   return started;
 }
@@ -80,13 +62,14 @@ std::shared_ptr<Borrower> borrower_from(uint64_t sender) {
   std::lock_guard lock(mutex);
   std::erase_if(by_sender, [](const auto& entry) { return entry.second->has_lost_its_lender(); });
   if (by_sender.contains(sender)) return by_sender[sender];
-  for (const std::string& address : sockets_of(sender)) {
-    int connected = socket_at(address, connect, SOCK_NONBLOCK);  // a stopped sender's backlog may be full
-    if (connected < 0) continue;
-    if (is_same_user(connected)) return by_sender[sender] = Borrower::start(connected, [] {});
-    close(connected);
-  }
-  throw Hangup();
+  return by_sender[sender] = Borrower::start(connect_to(std::to_string(sender)), [] {});
+}
+
+// A library's cache reuses a freed array whoever has its segment open. But the driver keeps the bytes of a
+// plain allocation, and only a receiver that never closes would keep them for good.
+bool is_reused_once_freed(const SeenBlock& block, const Call& call) {
+  Owner owner = block.pool->block_at(block.start, Match::start).value().owner;
+  return !process.owners.waits_by_itself[owner] || asker_of(call).caches_handles;
 }
 
 CUresult get_handle(Call& call, CUipcMemHandle* handle, CUdeviceptr address) {
@@ -95,7 +78,8 @@ CUresult get_handle(Call& call, CUipcMemHandle* handle, CUdeviceptr address) {
   try {
     if (!block->pool) return CUDA_ERROR_INVALID_VALUE;
     Ticket ticket = lender().offer(Loan::begin(*block->pool, block->start).value());
-    *handle = std::bit_cast<CUipcMemHandle>(Handle{.sender = own_name,
+    *handle = std::bit_cast<CUipcMemHandle>(Handle{.is_loose = is_reused_once_freed(*block, call),
+                                                   .sender = own_name,
                                                    .device = ticket.device,
                                                    .tag = ticket.tag,
                                                    .start = block->start,
@@ -113,7 +97,8 @@ CUresult open_handle(Call& call, CUdeviceptr* start, CUipcMemHandle bytes, unsig
   int device = current_device();
   if (handle.sender == own_name) return CUDA_ERROR_INVALID_CONTEXT;  // as the driver says of its own
   try {
-    Ticket ticket{handle.device, handle.tag, handle.start, handle.size, 0, 0};
+    Ticket ticket{handle.device, handle.tag, handle.start,
+                  handle.size,   0,          handle.is_loose ? Ticket::kLoose : 0};
     auto lease = borrower_from(handle.sender)->borrow(ticket, device, kLegacyStream);
     SeenBlock block{lease->start, handle.size, nullptr, handle.tag};
     std::lock_guard lock(borrowing().mutex);
@@ -153,9 +138,10 @@ void close_blocks_opened_in(CUcontext ended) {
 }
 
 Hooks legacy_ipc_hooks() {
-  return {{"cuIpcGetMemHandle", to<get_handle>, 4010},
-          {"cuIpcOpenMemHandle", to<open_handle>, 4010},
-          {"cuIpcCloseMemHandle", to<close_handle>, 4010}};
+  return {{"cuIpcGetMemHandle", to<get_handle>},
+          {"cuIpcOpenMemHandle", to<open_handle>},
+          {"cuIpcOpenMemHandle_v2", to<open_handle>},
+          {"cuIpcCloseMemHandle", to<close_handle>}};
 }
 
 }  // namespace vrampool::core::watch

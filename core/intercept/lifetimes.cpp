@@ -4,7 +4,7 @@
 #include "intercept/blocks.hpp"
 #include "intercept/room.hpp"
 #include "intercept/work.hpp"
-#include "process/heirs.hpp"
+#include "process/reports.hpp"
 
 namespace vrampool::core::watch {
 namespace {
@@ -19,31 +19,28 @@ CUresult begin_capture(Call& call, CUstream handle, Word, Word, Word, Word, Word
   if (cu().StreamGetCtx(as_stream(stream), &context)) context = current_context();
   // A wake makes calls that a capture forbids, so it comes first.
   return as_work(call, [&] {
-    if (may_use_pools()) process.for_each_pool([](Pool& pool) { pool.fence_ahead(); });
-    process.captures().begin_watched(stream, device_of(context), reinterpret_cast<uintptr_t>(context),
-                                     [&] { return call.pass_on() == CUDA_SUCCESS; });
+    reports::begin_capture(stream, device_of(context), reinterpret_cast<uintptr_t>(context),
+                           [&] { return call.pass_on() == CUDA_SUCCESS; });
     return call.pass_on_once();
   });
 }
 
 CUresult end_capture(Call& call, CUstream handle, Word, Word, Word) {
-  if (process.has_driver())
-    process.captures().end_watched(call.stream(handle), false, [&] { call.pass_on(); });
+  reports::end_capture(call.stream(handle), [&] { call.pass_on(); });
   return call.pass_on_once();
 }
 
 CUresult create_stream(Call& call, CUstream* handle, Word, Word) {
   CUresult result = pass_on_with_room(call, Kind::device, current_device(), 0);
   if (result == CUDA_SUCCESS && process.has_driver() && may_use_pools())
-    heirs::after_creating(call.stream(*handle));
+    reports::after_creating_stream(call.stream(*handle));
   return result;
 }
 
 CUresult destroy_stream(Call& call, CUstream handle) {
   Stream stream = call.stream(handle);
-  if (stream <= kPerThreadStream || !process.has_driver()) return call.pass_on();
-  if (may_use_pools()) heirs::before_destroying(stream);
-  if (process.captures().may_be_open()) process.captures().end_watched(stream, true, [&] { call.pass_on(); });
+  if (stream <= kPerThreadStream || !process.has_driver() || !may_use_pools()) return call.pass_on();
+  reports::destroy_stream(stream, [&] { call.pass_on(); });
   return call.pass_on_once();
 }
 
@@ -64,15 +61,26 @@ void clear_up_after(CUcontext context) {
   });
 }
 
-CUresult destroy_context(Call& call, CUcontext context) {
+// `has_ended` comes after the call.
+CUresult end_context(Call& call, CUcontext context, const std::function<bool()>& has_ended) {
   SeparatePtr known;
-  if (process.has_driver())
+  if (process.has_driver()) {
+    reports::before_ending_context();
     for (const SeparatePtr& one : contexts_of(process.driver()).separate())
       if (one->handle == context) known = one;
-  // CUDA forbids any call on it meanwhile, and another thread's fence would be one.
-  CUresult result = known ? (void(std::lock_guard(known->mutex)), call.pass_on()) : call.pass_on();
-  if (result == CUDA_SUCCESS) clear_up_after(context);
-  return result;
+  }
+  auto end = [&] { return call.pass_on() == CUDA_SUCCESS && has_ended(); };
+  if (known ? known->end_by(end) : end()) clear_up_after(context);
+  return call.pass_on_once();
+}
+
+CUresult destroy_context(Call& call, CUcontext context) {
+  return end_context(call, context, [] { return true; });
+}
+
+// PyCUDA's way. It takes the current context, which ends if nobody else has attached to it.
+CUresult detach_context(Call& call, CUcontext context) {
+  return end_context(call, context, [&] { return current_context() != context; });
 }
 
 bool is_active(CUdevice device) {
@@ -105,6 +113,7 @@ CUresult end_primary(Call& call, CUdevice device) {
     return call.pass_on_once();
   }
 
+  reports::before_ending_context();
   Contexts& contexts = contexts_of(process.driver());
   std::vector<Pool*> pools;
   process.for_each_pool([&](Pool& pool) { pools.push_back(&pool); });
@@ -157,12 +166,17 @@ Hooks lifetime_hooks() {
   return {{"cuStreamBeginCapture*", to<begin_capture, 32>},
           {"cuStreamBeginRecapture*", to<begin_capture, 32>},
           {"cuStreamEndCapture*", to<end_capture>},
-          {"cuStreamCreate", to<create_stream>, 2000},
-          {"cuStreamCreateWithPriority", to<create_stream>, 5050},
-          {"cuStreamDestroy", to<destroy_stream>, 2000},
-          {"cuCtxDestroy", to<destroy_context>, 2000},
-          {"cuDevicePrimaryCtxReset", to<reset_primary>, 7000},
-          {"cuDevicePrimaryCtxRelease", to<release_primary>, 7000}};
+          {"cuStreamCreate", to<create_stream>},
+          {"cuStreamCreateWithPriority", to<create_stream>},
+          {"cuStreamDestroy", to<destroy_stream>},
+          {"cuStreamDestroy_v2", to<destroy_stream>},
+          {"cuCtxDestroy", to<destroy_context>},
+          {"cuCtxDestroy_v2", to<destroy_context>},
+          {"cuCtxDetach", to<detach_context>},
+          {"cuDevicePrimaryCtxReset", to<reset_primary>},
+          {"cuDevicePrimaryCtxReset_v2", to<reset_primary>},
+          {"cuDevicePrimaryCtxRelease", to<release_primary>},
+          {"cuDevicePrimaryCtxRelease_v2", to<release_primary>}};
 }
 
 }  // namespace vrampool::core::watch

@@ -95,14 +95,14 @@ void note_retained_page(CUmemGenericAllocationHandle handle, Address inside) {
 }
 
 Hooks outside_hooks() {
-  return {{"cuMemAllocManaged", to<allocate_managed>, 6000},
-          {"cuMemHostAlloc", to<allocate_on_host>, 2020},
-          {"cuMemAllocHost", to<allocate_on_host>, kWideAddresses},
-          {"cuMemFreeHost", to<free_on_host>, 2000},
-          {"cuMemCreate", to<create_page>, 10020},
-          {"cuMemRelease", to<release_page>, 10020},
-          {"cuMemMap", to<map>, 10020},
-          {"cuMemUnmap", to<unmap>, 10020}};
+  return {{"cuMemAllocManaged", to<allocate_managed>},
+          {"cuMemHostAlloc", to<allocate_on_host>},
+          {"cuMemAllocHost_v2", to<allocate_on_host>},
+          {"cuMemFreeHost", to<free_on_host>},
+          {"cuMemCreate", to<create_page>},
+          {"cuMemRelease", to<release_page>},
+          {"cuMemMap", to<map>},
+          {"cuMemUnmap", to<unmap>}};
 }
 
 }  // namespace vrampool::core::watch

@@ -18,8 +18,10 @@ CUresult get_info(Call& call, size_t* free, size_t* total) {
       pool.with_ledger([](const Ledger& ledger) { return std::pair(ledger.on_card(), ledger.unused()); });
   // An adapter's library knows of its cache. These callers gave their memory back, and expect to see it.
   Gauge pooled = books().pooled(device).all;
+  size_t whole = std::min(pool.setting().capacity, limit);
   if (free)
-    *free = std::min(*free, limit - std::min(limit, reserved)) + std::min(unused, pooled.peak - pooled.now);
+    *free = std::min(whole, std::min(*free, limit - std::min(limit, reserved)) +
+                                std::min(unused, pooled.peak - pooled.now));
   if (total) *total = std::min(*total, limit);
   return result;
 }
@@ -52,9 +54,10 @@ CUresult get_range(Call& call, CUdeviceptr* start, size_t* size, CUdeviceptr add
   return CUDA_SUCCESS;
 }
 
-// No later block at the same address has it, which is what caches of registrations go by.
+// Caches of registrations go by it. So no later block at the same address has it, nor this one on other
+// pages.
 uint64_t id_of(const SeenBlock& block) {
-  return block.pool ? block.pool->tag_of(block.start, Loan::fresh_tag()).value() : block.id;
+  return block.pool ? block.pool->buffer_id_of(block.start, Loan::fresh_tag()).value() : block.id;
 }
 
 void correct(CUpointer_attribute which, void* answer, Address address) {
@@ -128,17 +131,6 @@ CUresult get_attributes(Call& call, unsigned count, CUpointer_attribute* which, 
   return result;
 }
 
-// Code for network cards asks for synchronous copies. Mapped pages have that only for a whole context.
-CUresult set_attribute(Call& call, const unsigned* value, CUpointer_attribute which, CUdeviceptr address) {
-  CUresult result = call.pass_on();
-  if (result != CUDA_ERROR_NOT_SUPPORTED || which != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS ||
-      !block_holding(address))
-    return result;
-  unsigned flags = 0;
-  if (!*value) return CUDA_SUCCESS;
-  return cu().CtxGetFlags(&flags) ? result : cu().CtxSetFlags(flags | CU_CTX_SYNC_MEMOPS);
-}
-
 // Whoever got a page's handle would take the block's range for the page's, and map other bytes.
 CUresult retain_page(Call& call, CUmemGenericAllocationHandle* handle, Address address) {
   if (block_holding(address)) return CUDA_ERROR_INVALID_VALUE;
@@ -194,14 +186,13 @@ std::optional<SeenBlock> block_holding(Address address) {
 }
 
 Hooks query_hooks() {
-  return {{"cuMemGetInfo", to<get_info>, kWideAddresses},
-          {"cuMemGetAddressRange", to<get_range>, kWideAddresses},
-          {"cuMemPoolGetAttribute", to<get_pool_attribute>, 11020},
-          {"cuMemPoolSetAttribute", to<set_pool_attribute>, 11020},
-          {"cuPointerGetAttribute", to<get_attribute>, 4000},
-          {"cuPointerGetAttributes", to<get_attributes>, 7000},
-          {"cuPointerSetAttribute", to<set_attribute>, 6000},
-          {"cuMemRetainAllocationHandle", to<retain_page>, 11000}};
+  return {{"cuMemGetInfo_v2", to<get_info>},
+          {"cuMemGetAddressRange_v2", to<get_range>},
+          {"cuMemPoolGetAttribute", to<get_pool_attribute>},
+          {"cuMemPoolSetAttribute", to<set_pool_attribute>},
+          {"cuPointerGetAttribute", to<get_attribute>},
+          {"cuPointerGetAttributes", to<get_attributes>},
+          {"cuMemRetainAllocationHandle", to<retain_page>}};
 }
 
 }  // namespace vrampool::core::watch

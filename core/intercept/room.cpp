@@ -108,16 +108,17 @@ CUresult pass_on_with_room(Call& call, Kind kind, int device, size_t bytes) {
 
 // Each has done nothing when it fails. Code is loaded lazily, so even a query about a kernel may run out.
 Hooks room_hooks() {
-  Hooks hooks{{"cuDevicePrimaryCtxRetain", to<retain_primary>, 7000}};
-  for (const char* name : {"cuModuleLoad*", "cuLibraryLoad*", "cuLibraryGetModule"})
+  Hooks hooks{{"cuDevicePrimaryCtxRetain", to<retain_primary>}};
+  for (const char* name : {"cuModuleLoad*", "cuLibraryLoad*", "cuLibraryGetModule_*"})
     hooks.push_back({name, to<loading, 32>});
-  for (const char* name :
-       {"cuModuleGetFunction",  "cuModuleGetGlobal",      "cuLibraryGet*",        "cuKernelGetFunction",
-        "cuKernelGetAttribute", "cuKernelSetAttribute",   "cuFuncLoad",           "cuFuncGetAttribute",
-        "cuFuncSetAttribute",   "cuOccupancy*",           "cuGraphAddKernelNode", "cuCtxCreate",
-        "cuCtxSetLimit",        "cuGreenCtxCreate",       "cuEventCreate",        "cuArrayCreate",
-        "cuArray3DCreate",      "cuMipmappedArrayCreate", "cuMemSetAccess",       "cuMemHostRegister"})
-    hooks.push_back({name, to<repeated, 128>});
+  for (const char* name : {"cuModuleGetFunction_*", "cuModuleGetGlobal_*",    "cuLibraryGet*",
+                           "cuKernelGetFunction_*", "cuKernelGetAttribute_*", "cuKernelSetAttribute_*",
+                           "cuFuncLoad_*",          "cuFuncGetAttribute_*",   "cuFuncSetAttribute_*",
+                           "cuOccupancy*",          "cuGraphAddKernelNode_*", "cuCtxCreate_*",
+                           "cuCtxSetLimit_*",       "cuGreenCtxCreate_*",     "cuEventCreate_*",
+                           "cuArrayCreate_*",       "cuArray3DCreate_*",      "cuMipmappedArrayCreate_*",
+                           "cuMemSetAccess_*",      "cuMemHostRegister_*"})
+    hooks.push_back({name, to<repeated, 96>});
   return hooks;
 }
 

@@ -31,14 +31,15 @@ std::string line_for(const std::string& who, Kind kind, int device) {
   Peaks inside, beside;
   for (size_t owner = 0; owner < process.owners.count(); ++owner)
     if (const Usage& usage = ledger.by_owner[owner]; usage.blocks_ever > 0)
-      inside.emplace_back(process.owners.name(static_cast<Owner>(owner)), usage.peak_bytes);
+      inside.emplace_back(process.owners.name(static_cast<Owner>(owner)), usage.peak_ever());
   for (const Outside& other : outside(kind, device)) beside.emplace_back(other.name, other.peak);
-  if (ledger.peak_reserved == 0 && inside.empty() && beside.empty()) return "";
+  if (ledger.peak_reserved_ever() == 0 && inside.empty() && beside.empty()) return "";
   std::string where = kind == Kind::pinned
                           ? "pinned"
                           : (kind == Kind::device ? "device " : "managed ") + std::to_string(device);
-  return who + "\t" + where + "\t" + format_size(ledger.peak_reserved) + "\t" +
-         format_size(ledger.peak_in_use) + "\t" + largest_first(inside) + "\t" + largest_first(beside) + "\n";
+  return who + "\t" + where + "\t" + format_size(ledger.peak_reserved_ever()) + "\t" +
+         format_size(ledger.peak_in_use_ever()) + "\t" + largest_first(inside) + "\t" +
+         largest_first(beside) + "\n";
 }
 
 }  // namespace

@@ -1,91 +1,105 @@
-#include "intercept/watch.hpp"
+// Places the hooks, and checks that they work.
+#include <set>
 
 #include "intercept/hook.hpp"
-#include "intercept/symbols.hpp"
+#include "intercept/patching/detours.hpp"
 
 namespace vrampool::core::watch {
 namespace {
 
-// Whose signatures the hooks were written for.
-constexpr int kNewestKnown = 13000;
+std::atomic<bool> has_seen_a_call = false;
 
-std::mutex starting;
-std::atomic<bool> has_started = false, has_everything = false;
+CUresult get_version(Call& call, int*) { return has_seen_a_call = true, call.pass_on(); }
 
-CUresult look_up(Call& call, const char* name, void** function, int version, cuuint64_t flags, Word);
-
-const Hooks& hooks() {
-  static const Hooks* all = [] {
-    auto* list = new Hooks{{"cuGetProcAddress", to<look_up>}};
-    // The first that fits a name has it, so the patterns come last.
-    for (auto part : {allocation_hooks, outside_hooks, query_hooks, legacy_ipc_hooks, lifetime_hooks,
-                      work_hooks, room_hooks})
-      std::ranges::copy(part(), std::back_inserter(*list));
-    return list;
-  }();
-  return *all;
+Hooks all_hooks() {
+  Hooks hooks{{"cuDriverGetVersion", to<get_version>}};
+  // The first that fits a name has it, so the patterns come last.
+  for (auto part : {allocation_hooks, outside_hooks, query_hooks, exposure_hooks, legacy_ipc_hooks,
+                    lifetime_hooks, work_hooks, room_hooks})
+    std::ranges::copy(part(), std::back_inserter(hooks));
+  return hooks;
 }
 
-const Hook* hook_for(std::string_view name) {
-  auto found = std::ranges::find_if(hooks(), [&](const Hook& hook) {
-    return hook.name.ends_with('*') ? name.starts_with(hook.name.substr(0, hook.name.size() - 1))
-                                    : name == hook.name;
-  });
-  return found == hooks().end() ? nullptr : &*found;
+bool fits(std::string_view pattern, std::string_view name) {
+  if (!pattern.ends_with('*')) return name == pattern;
+  pattern.remove_suffix(1);
+  return name.starts_with(pattern) ||
+         (pattern.ends_with('_') && name == pattern.substr(0, pattern.size() - 1));
 }
 
-CUresult look_up(Call& call, const char* name, void** function, int version, cuuint64_t flags, Word) {
-  CUresult result = call.pass_on();
-  if (result != CUDA_SUCCESS || !*function) return result;
-  if (const Hook* hook = hook_for(name); hook && version >= hook->since)
-    *function = hook->bind(*function, flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM);
-  return result;
+Function exported(const LoadedObject& object, std::string_view name) {
+  for (const Function& function : object.exported_functions())
+    if (function.name == name) return function;
+  refuse("the driver's layout is unknown: it does not export " + std::string(name));
 }
 
-void* replace_symbol(std::string_view symbol, void* real) {
-  const Hook* hook = hook_for(symbol.substr(0, symbol.find('_')));
-  if (!hook || (hook->since == kWideAddresses && !symbol.ends_with("_v2"))) return real;
-  return hook->bind(real, symbol.ends_with("_ptsz") || symbol.ends_with("_ptds"));
-}
-
-void check_signatures() {
-  int version = 0;
-  cu().DriverGetVersion(&version);
-  if (version <= kNewestKnown) return;
-  for (const Hook& hook : hooks()) {
-    if (hook.since == 0) continue;
-    std::string name(hook.name);
-    void *known = nullptr, *newest = nullptr;
-    cu().GetProcAddress(name.c_str(), &known, kNewestKnown, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
-    cu().GetProcAddress(name.c_str(), &newest, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
-    if (known != newest) refuse("the driver's layout is unknown: it has a newer " + name + " than CUDA 13's");
+// Asks libcuda.so.1 itself, since a preloaded library may answer for dlsym.
+class LookUp {
+ public:
+  LookUp() {
+    link_map* map = nullptr;
+    if (dlinfo(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), RTLD_DI_LINKMAP, &map) != 0)
+      refuse("the loader does not say where the driver lies");
+    LoadedObject library = LoadedObject::holding(reinterpret_cast<Address>(map->l_ld)).value();
+    look_up_ = reinterpret_cast<PFN_cuGetProcAddress_v12000>(exported(library, "cuGetProcAddress_v2").start);
+    cu().DriverGetVersion(&version_);
   }
+
+  // What a program for the driver's own version of CUDA gets, or 0.
+  Address newest(std::string_view name, cuuint64_t flags = CU_GET_PROC_ADDRESS_LEGACY_STREAM) const {
+    void* function = nullptr;
+    look_up_(std::string(name.substr(0, name.find('_'))).c_str(), &function, version_, flags, nullptr);
+    return reinterpret_cast<Address>(function);
+  }
+
+ private:
+  PFN_cuGetProcAddress_v12000 look_up_;
+  int version_ = 0;
+};
+
+// A newer form of a call, or one that is not exported, would go round the hooks.
+void require_no_way_round(std::span<const Detour> detours, const LookUp& look_up) {
+  std::set<Address> hooked{0};
+  for (const Detour& detour : detours) hooked.insert(detour.entry.start);
+  for (const Detour& detour : detours)
+    for (auto flags : {CU_GET_PROC_ADDRESS_LEGACY_STREAM, CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM})
+      if (!hooked.contains(look_up.newest(detour.entry.name, flags)))
+        refuse("the driver has a form of " + std::string(detour.entry.name) + " that vrampool does not know");
 }
+
+void place_hooks() {
+  LookUp look_up;
+  // Under WSL, libcuda.so.1 only loads the library that has the entries.
+  std::optional<LoadedObject> driver = LoadedObject::holding(look_up.newest("cuLaunchKernel"));
+  if (!driver) refuse("the driver's layout is unknown: no library holds its cuLaunchKernel");
+  Hooks hooks = all_hooks();
+  std::vector<Detour> detours;
+  for (const Function& entry : driver->exported_functions()) {
+    bool is_per_thread = entry.name.ends_with("_ptsz") || entry.name.ends_with("_ptds");
+    std::string_view name = entry.name.substr(0, is_per_thread ? entry.name.rfind('_') : entry.name.size());
+    auto hook = std::ranges::find_if(hooks, [&](const Hook& one) { return fits(one.name, name); });
+    if (hook != hooks.end())
+      detours.push_back({entry, [=](void* const* slot) { return hook->bind(slot, is_per_thread); }});
+  }
+  auto probe = reinterpret_cast<PFN_cuDriverGetVersion_v2020>(exported(*driver, "cuDriverGetVersion").start);
+  require_no_way_round(detours, look_up);
+  make_detours(*driver, detours);
+  if (int version = 0; probe(&version), !has_seen_a_call) refuse("the driver's calls do not reach the hooks");
+}
+
+std::string try_once() {
+  cu();  // with no driver there is nothing to watch, and this says so
+  static const auto& obstacle = *new std::string([] {
+    try {
+      return place_hooks(), std::string();
+    } catch (const Error& error) {
+      return std::string(error.what());
+    }
+  }());
+  return obstacle;
+}
+
+[[gnu::constructor]] void offer_to_process() { Process::place_hooks = try_once; }
 
 }  // namespace
-
-void check() {
-  if (has_started) return;
-  if (!environment::allows_watch()) refuse("VRAMPOOL_INTERCEPT=0 is set");
-  if (process.is_simulated()) refuse("the simulated device, which VRAMPOOL_BACKEND selects, has no driver");
-  if (int count = 0; cu().DeviceGetCount(&count) != CUDA_ERROR_NOT_INITIALIZED)
-    refuse(
-        "CUDA has started already, and a runtime that has started keeps the driver's own addresses: call "
-        "install() before anything asks about the GPU, or use `vrampool run`");
-  check_signatures();
-}
-
-void start() {
-  std::lock_guard lock(starting);
-  if (has_started) return;
-  check();
-  redirect_symbols(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), replace_symbol);
-  has_started = true;
-}
-
-bool is_on() { return has_started; }
-
-void pool_everything() { has_everything = true; }
-bool pools_everything() { return has_everything.load(std::memory_order_relaxed); }
-
 }  // namespace vrampool::core::watch

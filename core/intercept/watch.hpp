@@ -1,4 +1,5 @@
 // The watch on the driver's calls: hooks that every library meets, whether it has an adapter or not.
+// Process::start_watch() places them.
 #pragma once
 
 #include <string>
@@ -8,15 +9,17 @@
 
 namespace vrampool::core::watch {
 
-// Throws the reason why it would be left out. Changes nothing, and does not start CUDA.
-void check();
-// As check(), but then it begins, for good.
-void start();
-bool is_on();
-
-// From now on, plain device allocations come from the pool too.
+// Whose calls to the driver the pool serves. Each holds from now on, and they add up.
+// cuMemAllocAsync, of any library.
+void pool_stream_ordered();
+// That and cuMemAlloc, of any library.
 void pool_everything();
+// Both, of the library with this name in `by_library`.
+void pool_library(const std::string& name);
 bool pools_everything();
+
+// Of kernels and graphs, to compare with a profiler's count.
+uint64_t launches_seen();
 
 // What others have from the driver, by the shared object that asked.
 struct Outside {

@@ -50,11 +50,11 @@ void Answers::carry_out(Say request, const std::string& card) {
   if (request == Say::trim) return trim();
   if (request == Say::wake) return process.sleeper.wake({.is_for_process = true});
   // Both end before the caller takes this process for stuck.
-  if (request == Say::sleep) return sleep({.timeout = 5s});
+  if (request == Say::sleep) return process.sleeper.sleep({.timeout = 5s});
   uint64_t idle_ms = sleeps_after_ms;
   if (idle_ms == Status::kNever) refuse("it has not chosen to sleep for others");
   if (CardAppeal::is_any_under_way()) refuse("it is short of memory itself");
-  sleep({.timeout = 500ms, .idle_for = Seconds(static_cast<double>(idle_ms) / 1000)});
+  process.sleeper.sleep({.timeout = 500ms, .idle_for = Seconds(static_cast<double>(idle_ms) / 1000)});
 }
 
 uint64_t Answers::progress() { return CountedDriver::calls_of_all; }
@@ -66,12 +66,6 @@ void Answers::give(const std::string& card) {
     if (process.driver().uuid(device) != card) return;
     if (!pool.give_spare()) memory_[device].offers_spare_from = Clock::now() + 1s;
   });
-}
-
-void Answers::sleep(const SleepOrder& order) {
-  if (!watch::is_on() && !process.is_simulated())
-    refuse("its calls to the driver are not watched, so nothing would wake it before its next work");
-  process.sleeper.sleep(order);
 }
 
 // As the libraries' own empty_cache() calls would, so what reserve() took stays, and no wait is without end.

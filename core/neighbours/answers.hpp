@@ -36,7 +36,6 @@ class Answers {
 
   Holding holding_of(Pool& pool, Doing doing);
   void give(const std::string& card);
-  void sleep(const SleepOrder& order);
   void trim();
 
   std::string name_;

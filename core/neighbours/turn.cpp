@@ -15,7 +15,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // Its holder may itself be waiting out a neighbour's silence.
-constexpr auto kStall = 2 * kSilence;
+constexpr auto kHolderStall = 2 * kSilence;
 constexpr std::chrono::minutes kLongestWait(1);
 
 struct Known {
@@ -48,7 +48,7 @@ std::shared_ptr<Turn> Turn::take(const Folder& folder, const std::string& card) 
     if (errno != EWOULDBLOCK) return nullptr;
     Clock::time_point now = Clock::now();
     if (int64_t sign = last_sign(file); std::exchange(seen, sign) != sign) last_progress = now;
-    if (seen == entry.given_up_at || now - last_progress > kStall || now - began > kLongestWait) {
+    if (seen == entry.given_up_at || now - last_progress > kHolderStall || now - began > kLongestWait) {
       entry.given_up_at = seen;
       return nullptr;
     }

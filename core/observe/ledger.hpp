@@ -16,6 +16,7 @@ constexpr size_t kNoLimit = VRAMPOOL_NO_LIMIT;
 // One owner's part of one pool.
 struct Usage {
   size_t bytes = 0, peak_bytes = 0;
+  size_t peak_before_reset = 0;
   size_t high_water = 0;  // a peak that only trimming lowers
   size_t asleep = 0;      // beside `bytes`
   size_t blocks = 0, peak_blocks = 0;
@@ -23,6 +24,8 @@ struct Usage {
   // Its own bytes plus the pool's unused ones: what the library would call reserved.
   size_t reach = 0, peak_reach = 0;
   uint64_t bytes_ever = 0, blocks_ever = 0;
+
+  size_t peak_ever() const { return std::max(peak_before_reset, peak_bytes); }
 };
 
 class Ledger {
@@ -101,13 +104,19 @@ class Ledger {
     return usage;
   }
 
+  size_t peak_reserved_ever() const { return std::max(reserved_before_reset_, peak_reserved); }
+  size_t peak_in_use_ever() const { return std::max(in_use_before_reset_, peak_in_use); }
+
   void reset_peaks() {
+    reserved_before_reset_ = peak_reserved_ever();
+    in_use_before_reset_ = peak_in_use_ever();
     peak_reserved = reserved;
     peak_in_use = in_use;
   }
 
   void reset_peaks(Owner owner) {
     Usage& usage = by_owner[owner];
+    usage.peak_before_reset = usage.peak_ever();
     usage.peak_bytes = usage.bytes;
     usage.peak_blocks = usage.blocks;
     usage.peak_reach = reach(usage);
@@ -115,6 +124,8 @@ class Ledger {
 
  private:
   size_t reach(const Usage& usage) const { return unused() + usage.bytes; }
+
+  size_t reserved_before_reset_ = 0, in_use_before_reset_ = 0;
 };
 
 }  // namespace vrampool::core

@@ -15,7 +15,8 @@ constexpr size_t kMost = 256, kLongestName = 100;
 
 std::mutex mutex;
 std::atomic<size_t> count = 1;
-thread_local RegionId current = 0;
+std::atomic<uint64_t> entries = 0;
+thread_local Entry of_this_thread;
 
 // Never destroyed, since frees still arrive while a process exits.
 std::string* const names = new std::string[kMost];
@@ -56,7 +57,15 @@ RegionId known(const std::string& name) {
 const std::string& name(RegionId region) { return names[region]; }
 bool any() { return count > 1; }
 
-RegionId of_this_thread() { return current; }
-RegionId set_for_this_thread(RegionId region) { return std::exchange(current, region); }
+std::atomic<Entry (*)()> find_for_this_task = nullptr;
+
+Entry enter(RegionId region) { return {region, ++entries}; }
+Entry set_for_this_thread(Entry entry) { return std::exchange(of_this_thread, entry); }
+
+RegionId current() {
+  auto* find = any() ? find_for_this_task.load() : nullptr;
+  Entry of_task = find ? find() : Entry{};
+  return (of_task.order > of_this_thread.order ? of_task : of_this_thread).region;
+}
 
 }  // namespace vrampool::core::regions

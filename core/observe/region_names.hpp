@@ -1,8 +1,10 @@
-// The names of regions, and the one that each thread is in. They are the same for every device.
+// The names of regions, and the one that each caller is in. They are the same for every device.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <string>
+#include <utility>
 
 namespace vrampool::core {
 
@@ -19,13 +21,21 @@ RegionId known(const std::string& name);
 const std::string& name(RegionId region);
 bool any();
 
-RegionId of_this_thread();
+// A thread may be in a region, and so may the Python task that it runs. The one that was entered last counts.
+struct Entry {
+  RegionId region = 0;
+  uint64_t order = 0;
+};
+Entry enter(RegionId region);
 // Returns the one before. Pools heed it only once they expect regions.
-RegionId set_for_this_thread(RegionId region);
+Entry set_for_this_thread(Entry entry);
+// Set by the Python module. It needs no GIL.
+extern std::atomic<Entry (*)()> find_for_this_task;
+RegionId current();
 
 // For a block that a library keeps for everyone, and so must not sleep with the region that first needed it.
 struct Outside {
-  const RegionId before = set_for_this_thread(0);
+  const Entry before = set_for_this_thread(enter(0));
   ~Outside() { set_for_this_thread(before); }
 };
 

@@ -17,18 +17,6 @@ void Captures::withdraw(Stream stream) {
                 [&](const Announcement& announcement) { return announcement.stream.handle == stream; });
 }
 
-KeptStream Captures::track(Stream stream, int device) {
-  KeptStream kept{stream, driver_.context_of(stream)};
-  std::lock_guard lock(mutex_);
-  ++tracked_.try_emplace(kept, Tracked{device}).first->second.count;
-  return kept;
-}
-
-void Captures::untrack(KeptStream stream) {
-  std::lock_guard lock(mutex_);
-  if (--tracked_[stream].count == 0) tracked_.erase(stream);
-}
-
 void Captures::begin_watched(Stream stream, int device, uintptr_t context,
                              const std::function<bool()>& begin) {
   auto capture = std::make_shared<Capture>();
@@ -92,12 +80,6 @@ std::shared_ptr<Capture> Captures::notice(StreamRef stream, int device) {
   return find_or_join(stream, device);
 }
 
-void Captures::notice_tracked() {
-  std::lock_guard lock(mutex_);
-  for (auto [stream, track] : tracked_)
-    if (stream.is_alive(driver_)) find_or_join({stream.handle, StreamRef::Life::passing}, track.device);
-}
-
 CaptureList Captures::open() {
   std::lock_guard lock(mutex_);
   drop_ended();
@@ -132,11 +114,7 @@ std::shared_ptr<Capture> Captures::find_or_join(StreamRef stream, int device) {
 
 bool Captures::any_is_open() {
   drop_ended();
-  auto is_capturing = [&](const auto& tracked) {
-    return tracked.first.is_alive(driver_) && driver_.is_capturing(tracked.first.handle);
-  };
-  return !open_.empty() || !announced_.empty() || std::ranges::any_of(tracked_, is_capturing) ||
-         driver_.any_blocking_stream_is_capturing();
+  return !open_.empty() || !announced_.empty() || driver_.any_blocking_stream_is_capturing();
 }
 
 void Captures::drop_ended() {

@@ -29,13 +29,9 @@ struct Capture {
 };
 using CaptureList = std::vector<std::shared_ptr<Capture>>;
 
-struct KeptStream {
-  Stream handle = 0;
-  uint32_t context = 0;
-  auto operator<=>(const KeptStream&) const = default;
-
-  bool is_alive(Driver& driver) const { return context == 0 || driver.context_is_alive(context); }
-};
+[[noreturn]] inline void refuse_wait() {
+  throw Error(VRAMPOOL_DRIVER_ERROR, "can't wait for the GPU while a graph is being captured");
+}
 
 class Captures {
  public:
@@ -47,10 +43,6 @@ class Captures {
   // This thread is about to begin a capture on the stream, which stays alive until withdraw().
   void announce(StreamRef stream, int device);
   void withdraw(Stream stream);
-  // A stream to be asked before every fence. It stays alive until as many calls of untrack(), or until its
-  // context is destroyed.
-  KeptStream track(Stream stream, int device);
-  void untrack(KeptStream stream);
 
   // For the watch on the driver's calls. Each makes the program's own call, while no fence can begin.
   // `begin` says whether it succeeded.
@@ -62,7 +54,6 @@ class Captures {
 
   // The capture that the stream is in, if any.
   std::shared_ptr<Capture> notice(StreamRef stream, int device);
-  void notice_tracked();
   CaptureList open();
   uint64_t seen_ever() const { return seen_ever_; }
   bool has_seen_any() const { return seen_ever_ > 0; }
@@ -92,11 +83,6 @@ class Captures {
     bool was_due = false;
   };
 
-  struct Tracked {
-    int device;
-    size_t count = 0;
-  };
-
   std::shared_ptr<Capture> find_or_join(StreamRef stream, int device);
   bool any_is_open();
   void update_alert() { alert_ = !open_.empty() || !announced_.empty(); }
@@ -107,7 +93,6 @@ class Captures {
   std::atomic<bool> alert_ = false;
   std::atomic<uint64_t> seen_ever_ = 0;
   std::vector<Announcement> announced_;
-  std::map<KeptStream, Tracked> tracked_;
   CaptureList open_;
 };
 

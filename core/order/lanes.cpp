@@ -21,7 +21,6 @@ Lane& Lanes::of_stream(StreamKey key) {
   if (auto known = lasting_.find(key); known != lasting_.end()) return *known->second;
   // By its id, so that a library that can't vouch for the stream shares the lane.
   StreamKey by_id = driver_.stream_id(key) | kKeyOfId;
-  captures_.track(key, device_ < 0 ? device_in_use(driver_) : device_);
   Lane& lane = of_stream(by_id);
   streams_[by_id].lasting = true;
   return *(lasting_[key] = &lane);

@@ -12,9 +12,7 @@ namespace vrampool::core {
 
 class Lanes {
  public:
-  // The device is -1 for memory that belongs to none.
-  Lanes(Driver& driver, Captures& captures, FreeSpace& space, int device)
-      : driver_(driver), captures_(captures), space_(space), device_(device) {}
+  Lanes(Driver& driver, FreeSpace& space) : driver_(driver), space_(space) {}
 
   // Nobody takes from these two. Blocks that several streams used wait in the first. Those of callers that
   // named no stream wait in the second, which the pool empties before it grows.
@@ -88,9 +86,7 @@ class Lanes {
   }
 
   Driver& driver_;
-  Captures& captures_;
   FreeSpace& space_;
-  const int device_;
   std::unordered_map<StreamKey, StreamLane> streams_;
   std::unordered_map<StreamKey, VouchedLane> vouched_;
   std::unordered_map<Stream, Lane*> lasting_;

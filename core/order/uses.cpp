@@ -14,6 +14,11 @@ bool Uses::add(const Range* block, const Use& use) {
   return uses.size() <= kMostStreams;
 }
 
+void Uses::forget_handle(std::optional<Stream> stream) {
+  for (auto& [block, uses] : of_live_)
+    for (Use& use : uses) use.outlasts_block &= stream ? use.handle != *stream : use.handle <= kLegacyStream;
+}
+
 void Uses::keep(Range* block, Epoch now) {
   const std::vector<Use>& uses = of_live_.at(block);
   Group group{block->lane->stream, {}};

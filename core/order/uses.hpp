@@ -36,6 +36,7 @@ class Uses {
   // False if the block has too many streams to list: a long-lived one may see no end of them.
   bool add(const Range* block, const Use& use);
   void forget(const Range* block) { of_live_.erase(block); }
+  void forget_handle(std::optional<Stream> stream);
   bool has_any(const Range* block) const { return of_live_.contains(block); }
 
   // The block is being freed, and waits for its streams. If this throws, nothing has changed.

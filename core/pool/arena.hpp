@@ -129,8 +129,7 @@ class Arena {
   FreeSpace space_;
   Lane limbo_;
   Placement placement_{space_, setting_.maps_pages, setting_.page_rules};
-  Lanes lanes_{setting_.driver, setting_.captures, space_,
-               setting_.kind == Kind::pinned ? -1 : setting_.device};
+  Lanes lanes_{setting_.driver, space_};
   CountedDriver counted_{setting_.driver};
   std::vector<int> peers_;
   std::unique_ptr<Supply> supply_;

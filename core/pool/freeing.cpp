@@ -6,7 +6,7 @@ namespace vrampool::core {
 using Life = StreamRef::Life;
 using Users = Range::Users;
 
-bool Pool::free_carefully(Address start, StreamRef stream, bool has_looked_for_captures) {
+bool Pool::free_carefully(Address start, StreamRef stream) {
   Sighting seen = sight(stream);
   if (guard_) [[unlikely]]
     check_guards(start);
@@ -24,11 +24,6 @@ bool Pool::free_carefully(Address start, StreamRef stream, bool has_looked_for_c
   bool is_own = stream.life == Life::own;
   bool ordered = block->users == Users::own_stream && own.stream &&
                  (is_own || (setting_.is_device_memory() && region.arena.is_own_stream(block, seen)));
-  if (!ordered && own.stream && !is_own && !has_looked_for_captures) {
-    lock.unlock();  // the block's own stream, which this caller did not name, may be capturing
-    setting_.captures.notice_tracked();
-    return free_carefully(start, stream, true);
-  }
 
   Lane* lane = region.arena.lane_held_for(block, ordered, std::move(open));
   if (!lane && !ordered) lane = lane_for_unordered(block, stream, seen);

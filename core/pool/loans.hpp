@@ -1,7 +1,10 @@
-// Blocks that other processes use. Such a block is kept from reuse, even once it is freed here.
+// Blocks that other processes or other hardware use. Such a block stays on the card. One that is on loan is
+// also kept from reuse, even once it is freed here.
 #pragma once
 
 #include <atomic>
+#include <map>
+#include <string>
 #include <unordered_map>
 
 #include "space/free_space.hpp"
@@ -24,13 +27,37 @@ class Loans {
   }
   size_t freed_bytes() const { return freed_bytes_; }
 
-  // A block that has a tag keeps it.
+  bool holds_on_card(const Range* block) const {
+    auto found = entries_.find(block);
+    return found != entries_.end() && found->second.reason_to_stay();
+  }
+  // Of live blocks, by reason.
+  std::map<std::string, size_t> immovable_bytes() const {
+    std::map<std::string, size_t> bytes;
+    for (const auto& [block, entry] : entries_)
+      if (const char* reason = entry.reason_to_stay(); reason && block->state == Range::State::live)
+        bytes[reason] += block->size;
+    return bytes;
+  }
+
+  // With each of these three, a block that has a tag keeps it.
   LoanTag begin(Range* block, LoanTag tag) {
-    if (!entries_.contains(block)) tagged_.emplace(tag, block);
-    Entry& entry = entries_.try_emplace(block, Entry{tag}).first->second;
-    ++entry.count;
-    block->users = std::max(block->users, Range::Users::known);
-    return entry.tag;
+    Entry& entry = entry_of(block, tag);
+    return ++entry.count, entry.tag;
+  }
+  // Until it is freed.
+  void keep_on_card(Range* block, LoanTag tag, const char* reason) { entry_of(block, tag).exposure = reason; }
+  // It changes with the block's pages.
+  uint64_t buffer_id(Range* block, LoanTag tag) {
+    Entry& entry = entry_of(block, tag);
+    return entry.tag + entry.moves;
+  }
+
+  void note_move(const Range* block) {
+    if (auto found = entries_.find(block); found != entries_.end()) ++found->second.moves;
+  }
+  void count_loose(LoanTag tag, int step) {
+    if (const Range* block = tagged(tag)) entries_.at(block).loose += step;
   }
 
   const Range* tagged(LoanTag tag) const {
@@ -77,8 +104,20 @@ class Loans {
  private:
   struct Entry {
     LoanTag tag;
-    size_t count = 0;
+    size_t count = 0, moves = 0;
+    int loose = 0;  // loans that do not outlast the free
+    const char* exposure = nullptr;
+
+    const char* reason_to_stay() const {
+      return exposure || count + loose == 0 ? exposure : "another process";
+    }
   };
+
+  Entry& entry_of(Range* block, LoanTag tag) {
+    if (!entries_.contains(block)) tagged_.emplace(tag, block);
+    block->users = std::max(block->users, Range::Users::known);  // so that its free is heard of
+    return entries_.try_emplace(block, Entry{tag}).first->second;
+  }
 
   void forget(const Range* block) {
     if (auto entry = entries_.extract(block)) tagged_.erase(entry.mapped().tag);

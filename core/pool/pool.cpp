@@ -35,7 +35,7 @@ Address Pool::allocate_unusual(Request request) {
 
   Lock lock(lock_);
   await_opening(lock, request.wrap_wait);
-  Region& region = region_numbered(has_regions_ ? regions::of_this_thread() : 0);
+  Region& region = region_numbered(has_regions_ ? regions::current() : 0);
   require_awake(region);
   Stay stay(region);
   if (region.has_freed_strays && request.size > kLargestSmall) region.has_freed_strays = !drop_strays(region);
@@ -136,6 +136,11 @@ bool Pool::has_lane_for(StreamKey stream) {
   return has_one;
 }
 
+void Pool::forget_handle(std::optional<Stream> stream) {
+  Lock lock(lock_);
+  for_each_region([&](Region& region) { region.reclaimer.uses.forget_handle(stream); });
+}
+
 Sighting Pool::sight(StreamRef stream) {
   Driver& driver = setting_.driver;
   if (is_capturing(stream, driver)) [[unlikely]]
@@ -169,22 +174,29 @@ std::optional<std::pair<Block, LoanTag>> Pool::begin_loan(Address inside, LoanTa
   await_opening(lock);
   Range* block = find_live(inside, Match::inside);
   if (!block) return std::nullopt;
-  if (!loans_.has(block)) require_awake(region_of(block));
+  if (!loans_.holds_on_card(block)) require_awake(region_of(block));
   return std::pair(as_seen(block), loans_.begin(block, tag));
 }
 
-std::optional<LoanTag> Pool::tag_of(Address start, LoanTag fresh) {
+std::optional<uint64_t> Pool::buffer_id_of(Address start, LoanTag fresh) {
   Lock lock(lock_);
   Range* block = find_live(start, Match::start);
-  if (!block) return std::nullopt;
-  LoanTag tag = loans_.begin(block, fresh);
-  loans_.end(block);
-  return tag;
+  return block ? std::optional(loans_.buffer_id(block, fresh)) : std::nullopt;
+}
+
+void Pool::keep_on_card(Block bytes, const char* reason, LoanTag (*fresh_tag)()) {
+  Lock lock(lock_);
+  blocks_.for_each([&](Range* block) {
+    bool overlaps = bytes.start - block->start < block->size || block->start - bytes.start < bytes.size;
+    if (overlaps && block->state == Range::State::live && block->presence == Range::Presence::present &&
+        region_of(block).is_awake())
+      loans_.keep_on_card(block, fresh_tag(), reason);
+  });
 }
 
 std::optional<Block> Pool::resume_loan(LoanTag tag) {
   Lock lock(lock_);
-  auto is_at_rest = [&] { return loans_.tagged(tag) && !loans_.has(loans_.tagged(tag)); };
+  auto is_at_rest = [&] { return loans_.tagged(tag) && !loans_.holds_on_card(loans_.tagged(tag)); };
   if (is_at_rest()) await_opening(lock);
   if (is_at_rest()) require_awake(region_of(loans_.tagged(tag)));
   if (is_at_rest() && loans_.tagged(tag)->presence == Range::Presence::spilled) return std::nullopt;

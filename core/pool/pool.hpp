@@ -35,6 +35,8 @@ class Pool {
   // From a destroyed stream whose work has finished, to a new one. False if there was nothing to pass on.
   bool pass_blocks_on(StreamKey destroyed, StreamKey heir);
   bool has_lane_for(StreamKey stream);
+  // The handle is about to die, though it was to outlast some blocks. With none, any may be.
+  void forget_handle(std::optional<Stream> stream);
   // Slabs die with the primary context that made them. Pages belong to none.
   bool has_slabs_of(int device) {
     Lock lock(lock_);
@@ -46,11 +48,14 @@ class Pool {
   // Keeps the block at this address from reuse, even once it is freed, until the loan ends.
   // Unless the block has a tag already, it takes this one.
   std::optional<std::pair<Block, LoanTag>> begin_loan(Address inside, LoanTag tag);
-  // The same tag, with no loan. It wakes nothing.
-  std::optional<LoanTag> tag_of(Address start, LoanTag fresh);
+  // See Loans::buffer_id. It wakes nothing.
+  std::optional<uint64_t> buffer_id_of(Address start, LoanTag fresh);
+  // The live blocks among these bytes stay on their pages until they are freed.
+  void keep_on_card(Block bytes, const char* reason, LoanTag (*fresh_tag)());
   // One more loan, unless the block has been put back.
   std::optional<Block> resume_loan(LoanTag tag);
   void end_loan(Address start);
+  void count_loose_loan(LoanTag tag, int step) { void(Lock(lock_)), loans_.count_loose(tag, step); }
   void settle_loans_with(Loans::Settle settle) { loans_.settle = settle; }
   void settle_loans() { loans_.settle.load()(); }
   // For bytes of a block that is on loan. None on slabs.
@@ -162,7 +167,7 @@ class Pool {
   // A range holds a block and, in debug mode, a guard on each side.
   size_t range_size(const Request& request) const { return round_up(request.size, kAlignment) + 2 * guard_; }
   Block as_seen(const Range* block) const {
-    return {block->start + guard_, block->size - 2 * guard_, block->subdivided};
+    return {block->start + guard_, block->size - 2 * guard_, block->subdivided, block->owner};
   }
 
   // The lock may be let go in `visit`, since regions are only ever added at the end.
@@ -193,7 +198,7 @@ class Pool {
   PoolEvent event_for(const Range* block) const;
 
   // freeing.cpp
-  bool free_carefully(Address start, StreamRef stream, bool has_looked_for_captures = false);
+  bool free_carefully(Address start, StreamRef stream);
   Lane* lane_for_unordered(Range* block, StreamRef stream, Sighting seen);
   void add_user(Range* block, StreamRef stream, Sighting seen) noexcept;
   void note_stream(Region& region, StreamRef stream, Sighting seen) noexcept;

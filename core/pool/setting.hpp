@@ -68,6 +68,7 @@ struct Block {
   Address start;
   size_t size;
   bool is_subdivided = false;
+  Owner owner = 0;
 };
 
 // A block's start is found in constant time. An address inside one costs a pass over the live blocks.
@@ -87,6 +88,7 @@ struct Statistics {
   std::vector<std::pair<std::string, size_t>> by_owner;
   size_t asleep = 0, overflow = 0;
   std::vector<std::pair<std::string, size_t>> by_region{};
+  std::map<std::string, size_t> immovable{};
 };
 
 }  // namespace vrampool::core

@@ -1,5 +1,6 @@
 // Sizing a pool from outside, and saying what it holds.
 #include "base/environment.hpp"
+#include "base/host.hpp"
 #include "pool/messages.hpp"
 #include "pool/pool.hpp"
 
@@ -66,7 +67,7 @@ size_t Pool::overflow_limit() {
 }
 
 void Pool::check_overflow(size_t bytes) {
-  if (size_t host = environment::host_memory(), most = std::min(host, environment::pinned_limit(host));
+  if (size_t host = host::total_memory(), most = std::min(host, environment::pinned_limit(host));
       bytes > most)
     refuse("can't overflow by " + format_size(bytes) + ": the host can lock " + format_size(most) +
            " of its " + format_size(host) + ". Ask for less, or raise that with VRAMPOOL_PINNED_LIMIT");
@@ -194,6 +195,7 @@ Statistics Pool::statistics() {
   Statistics statistics{
       ledger.reserved, ledger.in_use,  pending(), ledger.peak_reserved, ledger.peak_in_use, 0, {},
       ledger.asleep,   ledger.overflow};
+  statistics.immovable = loans_.immovable_bytes();
   for_each_region([&](const Region& region) {
     statistics.driver_calls += region.arena.driver_calls();
     if (region.id) statistics.by_region.emplace_back(regions::name(region.id), region.in_use);

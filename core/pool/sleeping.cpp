@@ -47,7 +47,7 @@ void Pool::require_awake(Address inside) {
   bool any_sleeps = false;
   for_each_region([&](const Region& region) { any_sleeps |= !region.is_awake(); });
   if (const Range* block = any_sleeps ? find_live(inside, Match::inside) : nullptr;
-      block && !loans_.has(block))
+      block && !loans_.holds_on_card(block))
     require_awake(region_of(block));
 }
 
@@ -76,7 +76,7 @@ bool Pool::begin_sleep(Region& region) {
   if (region.visitors > 0) return false;
   std::vector<const Range*> lent;
   blocks_.for_each([&](const Range* block) {
-    if (block->region == region.id && loans_.has(block)) lent.push_back(block);
+    if (block->region == region.id && loans_.holds_on_card(block)) lent.push_back(block);
   });
   // Large enough for a copy's full speed, and small enough that the first and last steps take little time.
   size_t most = 4 * setting_.page_rules.largest_page.back();
@@ -103,7 +103,7 @@ void Pool::commit_to_sleep(Region& region) noexcept {
   Lock lock(lock_);
   blocks_.for_each([&](Range* block) {
     if (block->region == region.id && block->state == Range::State::live &&
-        block->presence == Presence::present && !loans_.has(block))
+        block->presence == Presence::present && !loans_.holds_on_card(block))
       set_presence(block, Presence::asleep);
   });
 }
@@ -205,6 +205,7 @@ void Pool::set_presence(Range* block, Presence presence, bool to_be_freed) {
   size_t size = as_seen(block).size;
   bool is_back = presence == Presence::present;
   block->presence = presence;
+  if (!is_back) loans_.note_move(block);
   is_back ? budget_.ledger.note_awake(block->owner, size, to_be_freed)
           : budget_.ledger.note_asleep(block->owner, size);
   if (Region& region = region_of(block); region.id)
@@ -288,6 +289,12 @@ void Pool::require_room_for_backup(size_t bytes) {
                     ", and the pinned pool has " + format_size(ledger.in_use) + " in use of its limit of " +
                     format_size(budget_.limit) +
                     ". Discard a region, or raise the limit with VRAMPOOL_PINNED_LIMIT");
+  // Locked pages can't be paged out, so the kernel would end some process instead.
+  size_t fresh = bytes - std::min(bytes, ledger.unused());
+  if (size_t room = fresh ? setting_.driver.room_on_host() : 0; fresh > room)
+    throw Error(VRAMPOOL_OUT_OF_MEMORY, "out of memory: sleeping needs " + format_size(fresh) +
+                                            " more of host memory, and the host or its container can spare " +
+                                            format_size(room) + ". Discard a region, or free host memory");
 }
 
 std::shared_ptr<void> Pool::take_backup(size_t size, Owner owner) {
@@ -329,7 +336,8 @@ std::shared_ptr<void> Pool::take_backup(size_t size, Owner owner) {
 size_t Pool::spill(Address start, bool only_ask) {
   Lock lock(lock_);
   Range* block = find_live(start, Match::start);
-  if (!block || !setting_.maps_pages || is_shut_ || block->presence != Presence::present || loans_.has(block))
+  if (!block || !setting_.maps_pages || is_shut_ || block->presence != Presence::present ||
+      loans_.holds_on_card(block))
     return 0;
   Region& region = region_of(block);
   if (!region.is_awake()) return 0;

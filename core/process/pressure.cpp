@@ -2,7 +2,6 @@
 
 #include <bitset>
 
-#include "driver/cuda/contexts.hpp"
 #include "process/process.hpp"
 
 namespace vrampool::core {
@@ -26,8 +25,6 @@ size_t Pressure::reclaim(const Demand& demand) {
     bool was_short;
     ~Restore() { is_short = was_short; }
   } restore{std::exchange(is_short, is_short || demand.is_shortage)};
-  // A finaliser's GPU work must not pass for a tool's, which a sleep does not hold up.
-  Contexts::Interlude interlude;
 
   if (is_last_resort(demand.dearest)) return ask_last_resort(demand) ? demand.bytes : 0;
   bool is_measured = demand.bytes != Demand::kEverything;

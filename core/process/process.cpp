@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "base/environment.hpp"
+#include "base/host.hpp"
 #include "driver/simulated/simulated_driver.hpp"
 
 namespace vrampool::core {
@@ -47,8 +48,27 @@ Driver& Process::driver() {
   return *driver_;
 }
 
+// The simulated device reports its calls by itself.
+std::string Process::try_watching(bool is_simulated) {
+  if (!environment::allows_watch()) return "VRAMPOOL_INTERCEPT=0 is set";
+  std::string obstacle = is_simulated ? "" : place_hooks();
+  if (static std::atomic<bool> has_warned = false; !obstacle.empty() && !has_warned.exchange(true))
+    warn("the watch can't start, so the pool can't sleep, and serves only libraries with a hook: " +
+         obstacle);
+  return obstacle;
+}
+
+std::string Process::start_watch() { return has_driver() ? watch_obstacle_ : try_watching(is_simulated()); }
+
+void Process::require_watch(const std::string& words) {
+  if (std::string obstacle = start_watch(); !obstacle.empty())
+    throw Error(VRAMPOOL_DRIVER_ERROR, words + obstacle);
+}
+
 std::unique_ptr<Driver> Process::open_driver() {
-  if (!simulated_ && !environment::wants_simulated_device()) return open_cuda_driver();
+  bool is_simulated = simulated_ || environment::wants_simulated_device();
+  watch_obstacle_ = try_watching(is_simulated);
+  if (!is_simulated) return open_cuda_driver(watch_obstacle_);
   return std::make_unique<SimulatedDriver>(environment::simulated_devices(), environment::simulated_memory(),
                                            environment::simulated_cards());
 }
@@ -146,7 +166,7 @@ bool Process::forget_dead_block(Address start) {
 
 PoolSetting Process::setting_for(Kind kind, int device) {
   Driver& driver = *driver_;
-  size_t capacity = kind == Kind::pinned ? environment::host_memory() : driver.total_memory(device);
+  size_t capacity = kind == Kind::pinned ? host::total_memory() : driver.total_memory(device);
   size_t limit = kNoLimit;
   if (kind == Kind::pinned) limit = environment::pinned_limit(capacity);
   if (kind == Kind::device)
@@ -169,22 +189,23 @@ PoolSetting Process::setting_for(Kind kind, int device) {
           warn};
 }
 
-// CuPy and C++ code enable peer access without telling any allocator, and that does not cover mapped pages.
-// So the devices that one process uses are opened to each other.
+// Enabling peer access does not cover mapped pages, and may have come before the watch. So the devices that
+// one process uses are opened to each other.
 void Process::connect_peers(Pool& pool) {
-  auto open = [&](Pool& memory, const Pool& reader) {
+  auto open = [&](Pool& memory, int reader) {
     try {
-      int device = reader.setting().device;
-      if (driver().can_reach(device, memory.setting().device)) memory.open_to(device);
+      if (driver().can_reach(reader, memory.setting().device)) memory.open_to(reader);
     } catch (const Error&) {
       // Such as too many peers. Nobody has asked for the access yet, so nobody is told.
     }
   };
-  for_each_pool([&](Pool& other) {
-    if (&other == &pool || other.setting().kind != Kind::device) return;
-    open(other, pool);
-    open(pool, other);
-  });
+  int own = pool.setting().device;
+  for (int device = 0; device < std::min(driver().device_count(), kMostDevices); ++device) {
+    if (device == own) continue;
+    Pool* other = existing_pool(Kind::device, device);
+    if (other) open(*other, own);
+    if (other || driver().has_context(device)) open(pool, device);
+  }
 }
 
 bool Process::record_stream(Address address, StreamRef stream, Match match) {

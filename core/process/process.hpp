@@ -9,6 +9,7 @@
 #include "pool/pool.hpp"
 #include "process/pressure.hpp"
 #include "process/sleeper.hpp"
+#include "process/work_log.hpp"
 
 namespace vrampool::core {
 
@@ -29,8 +30,18 @@ class Process {
   Owners owners;
   Pressure pressure{*this};
   Sleeper sleeper{*this};
-  // Set as the library loads.
+  WorkLog work_log;
+  // Set as the library loads. The second returns what stood in the way, if anything did.
   static inline constinit Neighbours* neighbours = nullptr;
+  using PlaceHooks = std::string (*)();
+  static inline constinit PlaceHooks place_hooks = nullptr;
+
+  // Starts the watch on the driver's calls, if need be, and does not start CUDA. Returns why it is off, or
+  // nothing. Opening the driver does this too, so the pool has no block from before the watch.
+  std::string start_watch();
+  bool is_watched() { return driver(), watch_obstacle_.empty(); }
+  // The cause follows these words.
+  void require_watch(const std::string& words = "");
 
   // Opens the driver on first use, and throws if there is none.
   Driver& driver();
@@ -125,6 +136,7 @@ class Process {
   PoolSetting setting_for(Kind kind, int device);
   void connect_peers(Pool& pool);
   std::unique_ptr<Driver> open_driver();
+  static std::string try_watching(bool is_simulated);
   static size_t reclaim(int device, size_t bytes, Cost dearest);
   static std::string find_line(bool may_take_gil);
   static void warn(const std::string& text);
@@ -139,6 +151,7 @@ class Process {
   std::unique_ptr<Captures> captures_;
   std::vector<Observer*> observers_;
   bool simulated_ = false;
+  std::string watch_obstacle_;  // fixed once the driver is open
   std::optional<std::string> device_limit_, device_overflow_;
   std::vector<Pool*> dead_pools_;  // a loan may still point to one
   std::set<Address> dead_blocks_;

@@ -68,6 +68,7 @@ void Sleeper::require_awake(Address inside) const {
 void Sleeper::sleep(const SleepOrder& order) {
   Clock::time_point deadline = std::max(after(order.timeout), Clock::now() + kLeastWait);
   if (process_.is_forked()) process_.driver();  // which says why not
+  process_.require_watch("can't sleep, since only the watch could wake it for its next work: ");
   if (!process_.has_driver()) return;
   if (Gate::has_this_thread()) give_up("this thread is in the middle of a call to the GPU");
   process_.for_each_device_pool([](Pool& pool) { pool.require_pages(); });

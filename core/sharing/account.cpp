@@ -74,6 +74,7 @@ void Account::grant(const Message& request) {
     granted.text = process.driver().export_slab(start);
   }
   order_after(ticket.send, request.number);
+  if (ticket.send == Ticket::kLoose) lease.loan = std::make_shared<Loan>(lease.loan->loose());
   for (const PageRef& page : lease.pages) {
     if (granted.words.size() + 3 > Message::kMostWords)
       send_message(requests_, {Verb::more_pages, request.number, std::exchange(granted.words, {})});

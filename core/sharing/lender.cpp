@@ -4,6 +4,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "sharing/sockets.hpp"
+
 namespace vrampool::core {
 namespace {
 
@@ -11,15 +13,14 @@ std::atomic<Lender*> the_lender;
 
 }  // namespace
 
-Lender& Lender::start(const std::vector<int>& listeners) {
-  std::vector<Descriptor> owned(listeners.begin(), listeners.end());
+Lender& Lender::start(const std::string& name) {
   process.driver();
   static Lender* lender = [] {
     the_lender = new Lender;
     process.pressure.add(*the_lender);
     return the_lender.load();
   }();
-  std::thread(&Lender::listen, lender, std::move(owned)).detach();
+  std::thread(&Lender::listen, lender, listen_as(name)).detach();
   return *lender;
 }
 

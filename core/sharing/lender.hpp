@@ -9,8 +9,8 @@ namespace vrampool::core {
 
 class Lender final : Provider {
  public:
-  // Takes over these listening sockets. There is one lender in a process, and it is never destroyed.
-  static Lender& start(const std::vector<int>& listeners);
+  // Answers under this name, too. There is one lender in a process, and it is never destroyed.
+  static Lender& start(const std::string& name);
 
   Sends sends;
 

@@ -28,10 +28,17 @@ class Loan {
     return block ? std::optional(Loan(pool, *block, tag)) : std::nullopt;
   }
 
+  // Another, which ends by itself when the block is freed.
+  Loan loose() const { return pool_->count_loose_loan(tag, 1), Loan(*pool_, block, tag, true); }
+
   Loan(Loan&& other) noexcept
-      : block(other.block), tag(other.tag), pool_(std::exchange(other.pool_, nullptr)) {}
+      : block(other.block),
+        tag(other.tag),
+        pool_(std::exchange(other.pool_, nullptr)),
+        is_loose_(other.is_loose_) {}
   ~Loan() {
-    if (pool_ && !process.is_forked()) pool_->end_loan(block.start);
+    if (!pool_ || process.is_forked()) return;
+    is_loose_ ? pool_->count_loose_loan(tag, -1) : pool_->end_loan(block.start);
   }
 
   Pool& pool() const { return *pool_; }
@@ -43,9 +50,11 @@ class Loan {
   const LoanTag tag;
 
  private:
-  Loan(Pool& pool, Block lent, LoanTag its_tag) : block(lent), tag(its_tag), pool_(&pool) {}
+  Loan(Pool& pool, Block lent, LoanTag its_tag, bool is_loose = false)
+      : block(lent), tag(its_tag), pool_(&pool), is_loose_(is_loose) {}
 
   Pool* pool_;
+  bool is_loose_;
 };
 
 }  // namespace vrampool::core

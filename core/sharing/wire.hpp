@@ -51,6 +51,9 @@ struct Ticket {
   size_t size;
   uint64_t part;  // or 0: see Sends
   uint64_t send;
+
+  // As a `send`: the borrower keeps the block on the card, but not from reuse once it is freed.
+  static constexpr uint64_t kLoose = UINT64_MAX;
 };
 using TicketWords = std::array<uint64_t, sizeof(Ticket) / sizeof(uint64_t)>;
 

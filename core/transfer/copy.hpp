@@ -23,12 +23,8 @@ inline std::optional<Crossing> crossing_of(Driver& driver, Address to, Address f
       driver.can_reach(target.device, source.device) && driver.can_reach(source.device, target.device)};
 }
 
-inline void copy_anywhere(int device, Address to, Address from, size_t size, Stream stream) {
-  Work work;
-  process.sleeper.require_awake(to);
-  process.sleeper.require_awake(from);
-  Driver& driver = process.driver();
-  DeviceScope scope(driver, device);
+// Needs a DeviceScope.
+inline void queue_copy(Driver& driver, Address to, Address from, size_t size, Stream stream) {
   std::optional<Crossing> crossing = crossing_of(driver, to, from);
   if (!crossing) return driver.copy(to, from, size, stream);
   try {
@@ -37,6 +33,15 @@ inline void copy_anywhere(int device, Address to, Address from, size_t size, Str
     // Pages are opened only to devices that have a pool, and only to so many.
   }
   driver.copy_between_devices(to, crossing->to_device, from, crossing->from_device, size, stream);
+}
+
+inline void copy_anywhere(int device, Address to, Address from, size_t size, Stream stream) {
+  Work work;
+  process.sleeper.require_awake(to);
+  process.sleeper.require_awake(from);
+  DeviceScope scope(process.driver(), device);
+  queue_copy(process.driver(), to, from, size, stream);
+  if (process.work_log.is_kept()) process.work_log.note(stream);
 }
 
 }  // namespace vrampool::core

@@ -56,7 +56,8 @@ def test_it_imports_each_library_to_learn_whether_it_can_be_pooled(tmp_path):
         sys.path.append({str(tmp_path)!r})
         [_adapters.LIBRARIES.pop(name) for name in list(_adapters.LIBRARIES) if name != "driver"]
         _adapters.LIBRARIES.update(sound="sound", damaged="damaged")
-        sys.modules["vrampool._adapters.sound"] = types.SimpleNamespace(hook=lambda: ("pooled", "no snag"))
+        adapter = types.SimpleNamespace(check=lambda: None, hook=lambda: ("pooled", "no snag"))
+        sys.modules["vrampool._adapters.sound"] = adapter
         _core.is_simulated = _core.check_cuda_driver = lambda: False
         _cli.app(["doctor"])
     """

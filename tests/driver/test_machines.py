@@ -143,7 +143,7 @@ def test_such_a_library_is_left_out_once_there_are_pages_but_pytorch_is_not():
         for library in ("cupy", "torch"):
             _adapters.LIBRARIES[library] = "json"
             sys.modules[f"vrampool._adapters.{library}"] = types.SimpleNamespace(
-                hook=lambda: ("pooled", ""), is_hooked=lambda: True
+                check=lambda: None, hook=lambda: ("pooled", ""), is_hooked=lambda: True
             )
         vrampool.pool().allocate(MIB)
         assert vrampool.install("torch")["torch"].state == "pooled"
@@ -164,3 +164,24 @@ def test_such_a_library_gets_pages_with_peers_or_alone_or_if_the_user_insists(ma
         _core.require_plain_copies()
     """
     run_on(machine, code, **variables)
+
+
+def test_a_device_in_use_reaches_the_pool_of_another_though_it_has_none():
+    code = """
+        Stream(device=1)
+        source, target = (vrampool.pool().allocate(MIB) for _ in range(2))
+        source.write(b"reached")
+        simulator.plain_copy(1, target.ptr, source.ptr, 7)
+        assert (target.read(7), len(_core.existing_pools())) == (b"reached", 1)
+    """
+    run_on("", code)
+
+
+def test_a_call_on_another_device_leaves_the_thread_where_it_was_with_no_context():
+    code = """
+        Stream(device=1)
+        seen = []
+        _core.call_on_device(1, lambda: seen.append(_core.current_device()))
+        assert (seen, _core.current_device(), _core.has_context(0)) == ([1], 0, False)
+    """
+    run_on("", code)

@@ -12,23 +12,21 @@ from vrampool import _core
 
 def test_running_short_in_a_capture_keeps_it_valid(pool):
     pool.limit = "256MiB"
-    stream = Stream()
-    pool.allocate(200 * MIB, stream).free()
+    stream, older = Stream(), pool.allocate(200 * MIB)
     simulator.begin_capture(stream.ptr)
+    older.free()
     with pytest.raises(vrampool.OutOfMemoryError, match=r"200\.00 MiB is waiting"):
         pool.allocate(240 * MIB, stream)
     simulator.destroy_graph(simulator.end_capture(stream.ptr))
     assert pool.allocate(240 * MIB, stream).nbytes == 240 * MIB
 
 
-def test_an_announced_capture_can_use_what_was_freed_before(pool):
+def test_a_capture_can_use_what_was_freed_before(pool):
     pool.limit = "256MiB"
     stream = Stream()
     pool.allocate(200 * MIB, stream).free()
-    _core.announce_capture(stream.ptr)
     simulator.begin_capture(stream.ptr)
     block = pool.allocate(240 * MIB, stream)
-    _core.withdraw_capture(stream.ptr)
     simulator.destroy_graph(simulator.end_capture(stream.ptr))
     assert pool.in_use == block.nbytes
 
@@ -42,7 +40,10 @@ def test_an_abandoned_capture_gives_its_memory_back(pool):
         assert pool.free_unused().reserved == 0
 
 
-def test_a_graph_keeps_its_temporaries(pool):
+@pytest.mark.parametrize(
+    "watch", ["on", pytest.param("off", marks=pytest.mark.new_process(VRAMPOOL_INTERCEPT="0"))]
+)
+def test_a_graph_keeps_its_temporaries(pool, watch):
     stream, result = Stream(), pool.allocate(4 * MIB)
     simulator.begin_capture(stream.ptr)
     with pool.allocate(4 * MIB, stream) as temporary:
@@ -101,11 +102,12 @@ def test_nothing_that_the_pool_does_spoils_a_known_capture(pool):
     simulator.destroy_graph(graph)
 
 
-def test_a_capture_on_a_buffers_stream_is_not_spoilt_before_it_allocates(pool):
+def test_a_capture_that_the_pool_is_never_handed_stays_valid(pool):
     stream = Stream()
     kept = pool.allocate(MIB, stream)
-    pool.allocate(8 * MIB, Stream()).free()
+    older = pool.allocate(8 * MIB, Stream())
     simulator.begin_capture(stream.ptr)
+    older.free()
     stream.fill(kept, 1)
     assert vrampool.free_unused().pending >= 8 * MIB
     simulator.destroy_graph(simulator.end_capture(stream.ptr))

@@ -1,5 +1,6 @@
 """Who may reuse a freed block, and when. The `pool` fixture also fails on any unordered access."""
 
+import gc
 import random
 import threading
 import weakref
@@ -171,3 +172,14 @@ def test_an_alias_is_not_evicted_under_queued_work(pool):
     report = simulator.report()
     assert report.violations == []
     assert report.mapped_bytes > 10 * pool.reserved  # so the cache of aliases was overfull
+
+
+def test_a_buffer_and_its_stream_may_refer_to_each_other_and_die_in_any_order(any_pool):
+    class Owning(Stream):
+        __del__ = Stream.destroy
+
+    stream = Owning()
+    stream.buffer = any_pool.allocate(MIB, stream)
+    del stream
+    gc.collect()
+    assert any_pool.free_unused().reserved == 0

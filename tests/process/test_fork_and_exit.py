@@ -71,6 +71,7 @@ def test_a_child_can_install_while_its_parents_thread_does():
             return "pooled", ""
         sys.modules["cupy"] = sys.modules["vrampool._adapters.cupy"] = types.ModuleType("cupy")
         sys.modules["cupy"].hook, install._obstacle = hook, lambda library: None
+        sys.modules["cupy"].check = lambda: None
         threading.Thread(target=install.install, args=["cupy"], daemon=True).start()
         is_hooking.wait()
         if os.fork() == 0:

@@ -208,3 +208,27 @@ def test_bad_input_is_refused_before_the_program_starts(arguments, variables, ca
     assert result.stdout == ""
     (line,) = result.stderr.splitlines()
     assert cause in line
+
+
+def test_the_table_has_the_peaks_that_the_program_has_reset():
+    code = """
+        import vrampool
+        vrampool.pool().allocate("64MiB").free()
+        vrampool.free_unused()
+        vrampool.pool().reset_peaks()
+    """
+    assert summary(run(write("reset.py", code))) == [
+        ["device 0", "64.00 MiB", "64.00 MiB", "python 64.00 MiB"]
+    ]
+
+
+@pytest.mark.parametrize("command", [["env", "-i", "true"], [*RUN, "true"], ["sh", "-c", "kill -9 $$"]])
+def test_a_run_that_cannot_close_leaves_no_file_past_the_next(folder, command):
+    with subprocess.Popen(
+        [*RUN, "sh", "-c", "echo; cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as live:
+        live.stdout.readline()
+        its_own = set((folder / "temporary").iterdir())
+        subprocess.run([*RUN, *command], check=False)
+        run("true")
+        assert set((folder / "temporary").iterdir()) == its_own != set()

@@ -17,7 +17,8 @@ from support.children import Child, drop, eventually, held
 
 import vrampool
 from vrampool import _core
-from vrampool._sharing import borrower, drop_waits, lender, tickets
+from vrampool._base.streams import PER_THREAD
+from vrampool._sharing import borrower, lender, tickets
 
 
 def lend(buffer, offset=0, stream=0, owner=None):
@@ -270,6 +271,24 @@ def test_a_sender_that_exits_leaves_no_file():
         borrower.borrow(elsewhere, 0)
 
 
+def lend_a_byte():
+    held["lent"] = vrampool.pool().allocate(8)
+    return lend(held["lent"])
+
+
+@pytest.mark.parametrize("successor", ["sender", "run"])
+def test_the_file_of_a_killed_sender_is_swept_and_a_live_ones_is_not(child, successor):
+    with Child() as killed:
+        forsaken, live = (Path(each(lend_a_byte).sender.socket_file) for each in (killed, child))
+        assert forsaken.exists()
+    if successor == "run":
+        subprocess.run([sys.executable, "-m", "vrampool", "run", "true"], check=True)
+    else:
+        with Child() as sender:
+            sender(lend_a_byte)
+    assert (forsaken.exists(), live.exists()) == (False, True)
+
+
 def test_every_damaged_byte_is_noticed(pool):
     data = tickets.encode(ticket := lend(pool.allocate(8)))
     assert tickets.decode(data) == ticket
@@ -303,7 +322,7 @@ def test_another_users_sender_is_refused(pool, monkeypatch):
     ticket = lend(pool.allocate(8))
     monkeypatch.setattr("os.geteuid", lambda: -1)  # so the peer's own id is another user's
     with pytest.raises(vrampool.Error, match="another user"):
-        borrower.connect(ticket.sender.abstract_socket)
+        borrower._connect(ticket.sender.abstract_socket)
     borrower.waive(ticket)
 
 
@@ -327,65 +346,88 @@ def write_slowly():
     simulator.fill(held["first"][0].ptr, 8, 7, held["stream"].ptr)
 
 
-def resume():
-    held["stream"].resume()
+def keep_a_stream_busy():
+    held["own"], held["busy"] = vrampool.pool().allocate(8), Stream(held=True)
+    held["busy"].fill(held["own"], 1)
+    held["end"] = _core.Mark(0, held["busy"].ptr)
 
 
-def test_a_drop_waits_for_no_other_stream_but_the_block_does(pool, child):
+def is_still_busy():
+    return not held["end"].has_finished()
+
+
+def destroy_the_stream():
+    held.pop("stream").destroy()
+
+
+def begin_a_capture_on_it():
+    simulator.begin_capture(held["stream"].ptr)
+
+
+def copy_slowly():
+    held["stream"], held["sevens"] = Stream(held=True), vrampool.pool().allocate(8)
+    held["stream"].fill(held["sevens"], 7)
+    _core.order_streams(0, held["stream"].ptr, (copier := Stream()).ptr)
+    _core.copy(0, held["first"][0].ptr, held["sevens"].ptr, 8, copier.ptr)
+
+
+def write_on_another_threads_own_stream():
+    def write():
+        simulator.hold(PER_THREAD, True)
+        simulator.fill(held["first"][0].ptr, 8, 7, PER_THREAD)
+
+    (thread := threading.Thread(target=write)).start()
+    thread.join()
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [write_slowly],
+        [copy_slowly],
+        [write_slowly, destroy_the_stream],
+        [write_slowly, begin_a_capture_on_it],
+        [write_on_another_threads_own_stream],
+    ],
+)
+def test_a_drop_waits_for_the_work_since_the_opening_and_for_no_other(pool, child, steps):
     kept, buffer = filled(pool, 8, b"kept"), filled(pool, 8, b"lent")
     child(receive, lend(kept), "kept")
-    child(receive, lend(buffer))
-    buffer.free()
-    child(write_slowly)
+    child(keep_a_stream_busy)
+    child(open_unread, lend(buffer))
+    for step in steps:
+        child(step)
     child(drop, "first")
-    assert pool.free_unused().pending == 512
-    child(resume)
-    eventually(lambda: pool.stats().pending == 0)
+    assert (buffer.read(8), child(is_still_busy)) == (b"\7" * 8, True)
 
 
-@pytest.mark.parametrize(("kept_size", "size"), [(8, 4 * MIB), (64 * MIB, 8), (64 * MIB, 64 * MIB)])
-def test_a_drop_waits_for_every_stream_where_pytorch_would_close_a_segment(pool, child, kept_size, size):
-    kept, buffer = filled(pool, kept_size, b"kept"), filled(pool, size, b"lent")
+def test_a_stream_that_never_finishes_keeps_no_block_from_its_sender(pool, child):
+    kept = filled(pool, 8, b"kept")
     child(receive, lend(kept), "kept")
-    child(receive, lend(buffer))
-    child(write_slowly_for, 0.2)
-    child(drop, "first")
-    assert buffer.read(8) == b"\7" * 8
-
-
-def test_a_drop_waits_for_every_stream_where_one_segment_could_not_hold_all_alike(pool, child):
-    *kept, buffer = (filled(pool, 8 * MIB, b"lent") for _ in range(3))
-    for number, block in enumerate(kept):
-        child(receive, lend(block), f"kept {number}")
-    child(receive, lend(buffer))
-    child(write_slowly_for, 0.2)
-    child(drop, "first")
-    assert buffer.read(8) == b"\7" * 8
-
-
-def write_slowly_for(seconds):
-    write_slowly()
-    threading.Timer(seconds, resume).start()
-
-
-def lose_patience_soon():
-    drop_waits._LIKELY = (0.01, 0.1)
-
-
-def test_a_stream_that_never_finishes_holds_up_no_drop_for_ever_and_loses_no_block(pool, child):
-    kept, large = filled(pool, 8, b"kept"), filled(pool, 16 * MIB, b"lent")
-    child(lose_patience_soon)
-    child(receive, lend(kept), "kept")
-    child(receive, lend(large))
-    large.free()
-    child(write_slowly)
-    child(drop, "first")
-    for _ in range(20):
-        child(open_unread, lend(filled(pool, 8, b"next")), "next")
+    child(keep_a_stream_busy)
+    for size in (8, 4 * MIB, 64 * MIB):
+        child(open_unread, lend(filled(pool, size, b"next")), "next")
         child(drop, "next")
-    assert pool.free_unused().pending == 16 * MIB + 20 * 512
-    child(resume)
     eventually(lambda: pool.stats().pending == 0)
+    assert (pool.stats().immovable, child(is_still_busy)) == ({"another process": 512}, True)
+
+
+def test_the_last_drop_waits_for_the_device_as_pytorchs_does(pool, child):
+    child(keep_a_stream_busy)
+    child(open_unread, lend(filled(pool, 8, b"lent")))
+    child(drop, "first")
+    assert not child(is_still_busy)
+
+
+def test_with_no_watch_every_drop_waits_for_the_device(pool, monkeypatch):
+    monkeypatch.setenv("VRAMPOOL_INTERCEPT", "0")
+    kept, buffer = filled(pool, 8, b"kept"), filled(pool, 8, b"lent")
+    with Child() as child:
+        child(receive, lend(kept), "kept")
+        child(receive, lend(buffer))
+        child(write_slowly)
+        child(drop, "first")
+        assert buffer.read(8) == b"\7" * 8
 
 
 def test_a_receiver_finishes_its_work_before_it_exits(pool):

@@ -201,11 +201,18 @@ def test_overflow_warns_once():
     assert run_python(code).stderr.count("is full at 8.00 MiB, and has begun to overflow") == 1
 
 
-def test_stats_that_an_earlier_version_pickled_have_the_new_fields(pool):
-    stats = vrampool.Stats(*[0] * 6, {}, {}, 0)
-    for name in ("by_region", "asleep", "overflow"):
-        del vars(stats)[name]
-    assert pickle.loads(pickle.dumps(stats)).by_region == {}
+def test_stats_travel_as_a_pickle(pool):
+    with vrampool.region("kept"), pool.allocate(8):
+        assert pickle.loads(pickle.dumps(stats := vrampool.stats())) == stats
+
+
+@pytest.mark.new_process(VRAMPOOL_INTERCEPT="0")
+def test_with_no_watch_nothing_sleeps_and_the_pool_works_on(pool):
+    buffer = filled(pool, MIB, 3)
+    for call in (vrampool.sleep, lambda: vrampool.install(sleep_when_idle=1, limit="1GiB")):
+        with pytest.raises(vrampool.Error, match=r"only the watch could wake it.*VRAMPOOL_INTERCEPT=0"):
+            call()
+    assert (is_intact(buffer, 3), pool.stats().asleep, pool.limit) == (True, 0, None)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ class Stream:
     """A simulated stream, spelt as CuPy spells one. A held stream's work waits until it is resumed."""
 
     def __init__(self, device=0, held=False):
-        self.ptr = _core.create_stream(device)
+        self.ptr = simulator.create_stream(device)
         if held:
             self.hold()
 

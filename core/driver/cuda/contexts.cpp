@@ -1,10 +1,6 @@
 #include "driver/cuda/contexts.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
-#include <csignal>
-#include <thread>
 #include <utility>
 
 namespace vrampool::core {
@@ -17,38 +13,12 @@ struct Caller {
   uint32_t number = 0;
   int device = 0;
   bool starts_none = false;
-  int paused_scopes = 0;
 };
 thread_local Caller caller;
 
 constexpr int kNothingEntered = -1;
 
 }  // namespace
-
-SeparateContext::SeparateContext(const CudaLibrary& cu, CUcontext context, uint64_t id, uint32_t as_number,
-                                 int on_device)
-    : handle(context), number(as_number), device(on_device), cu_(cu), id_(id) {
-  std::promise<void> kept;
-  std::future<void> is_kept = kept.get_future();
-  std::thread([&cu, context, kept = std::move(kept), let_go = let_go_.get_future()]() mutable {
-    sigset_t every_signal;
-    sigfillset(&every_signal);
-    pthread_sigmask(SIG_BLOCK, &every_signal, nullptr);
-    cu.CtxSetCurrent(context);
-    kept.set_value();
-    let_go.wait();
-    cu.CtxSetCurrent(nullptr);
-  }).detach();
-  is_kept.wait();
-}
-
-bool SeparateContext::is_alive() const {
-  std::lock_guard lock(mutex);
-  unsigned long long id = 0;
-  unsigned version = 0;
-  return !means_gone(cu_.CtxGetApiVersion(handle, &version)) && !means_gone(cu_.CtxGetId(handle, &id)) &&
-         id == id_;
-}
 
 CUcontext Contexts::primary(int device) {
   CUcontext context = primaries_[device];
@@ -85,7 +55,6 @@ CUcontext Contexts::let_go(int device) {
 
 void Contexts::note_end(int device) {
   ++lives_.at(device);
-  ++primary_number_;
   only_context_ = nullptr;
 }
 
@@ -107,11 +76,6 @@ void Contexts::without_context(const std::function<void()>& action) {
   caller.starts_none = true;
   action();
 }
-
-bool Contexts::is_in_scope() { return caller.open_scopes > caller.paused_scopes; }
-
-Contexts::Interlude::Interlude() : paused_before_(std::exchange(caller.paused_scopes, caller.open_scopes)) {}
-Contexts::Interlude::~Interlude() { caller.paused_scopes = paused_before_; }
 
 int Contexts::enter(int device) {
   if (caller.starts_none && !primary_is_active(device)) [[unlikely]]
@@ -164,24 +128,6 @@ CUcontext Contexts::context_of(CUstream stream) {
   return context;
 }
 
-uint32_t Contexts::number_of(CUstream stream) {
-  if (!has_seen_others_) return primary_number_;
-  // A capturing stream must not be asked, and is most likely of its caller's context.
-  CUstreamCaptureStatus status{};
-  CUcontext context = nullptr;
-  if (cu_.StreamIsCapturing(stream, &status) || status != CU_STREAM_CAPTURE_STATUS_NONE)
-    cu_.CtxGetCurrent(&context);
-  else
-    context = context_of(stream);
-  SeparatePtr found = as_separate(context);
-  return found ? found->number : primary_number_.load();
-}
-
-bool Contexts::is_alive(uint32_t number) {
-  if (number >= kFirstPrimaryNumber) return number == primary_number_;
-  return std::ranges::count(separate(), number, &SeparateContext::number) > 0;
-}
-
 CUcontext Contexts::of_caller() const {
   CUdevice device = 0;
   return caller.open_scopes > 0 && caller.context && cu_.CtxGetDevice(&device) == CUDA_SUCCESS &&
@@ -218,9 +164,14 @@ auto Contexts::examine(CUcontext context, uint64_t id) -> Known {
 
   Known known{static_cast<uint32_t>(known_.size() + 1), device, {}};
   if (!is_green()) {
+    // Only the watch can tell when it ends, after which any call on it would crash.
+    if (!watch_obstacle_.empty())
+      throw Error(
+          VRAMPOOL_DRIVER_ERROR,
+          "the pool can't serve a context of the program's own without the watch: " + watch_obstacle_);
     separate();  // lets go of those that are gone
     known.separate =
-        separate_.emplace_back(std::make_shared<SeparateContext>(cu_, context, id, known.number, device));
+        separate_.emplace_back(std::make_shared<SeparateContext>(cu_, context, known.number, device));
   }
   has_seen_others_ = true;
   only_context_ = nullptr;

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <atomic>
-#include <future>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -30,13 +29,11 @@ class PushedContext {
   const bool pushed_;
 };
 
-// One that the primary context's events don't cover, as they do green ones. The program may destroy it, and
-// our events in it, without a word. A handle that is current to some thread then reports that, where any
-// other would dangle: so a thread of ours keeps it current.
+// One that the primary context's events don't cover, as they do green ones. Our events in it end with it.
 class SeparateContext {
  public:
-  SeparateContext(const CudaLibrary& cu, CUcontext context, uint64_t id, uint32_t as_number, int on_device);
-  ~SeparateContext() { let_go_.set_value(); }
+  SeparateContext(const CudaLibrary& cu, CUcontext context, uint32_t as_number, int on_device)
+      : handle(context), number(as_number), device(on_device), cu_(cu) {}
 
   static bool means_gone(CUresult result) {
     return result == CUDA_ERROR_CONTEXT_IS_DESTROYED || result == CUDA_ERROR_INVALID_CONTEXT ||
@@ -49,28 +46,36 @@ class SeparateContext {
     std::lock_guard lock(mutex);
     if (!is_alive()) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
     PushedContext pushed(cu_, handle);
-    CUresult result = pushed.result ? pushed.result : call();
-    return result == CUDA_SUCCESS || is_alive() ? result : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+    return pushed.result ? pushed.result : call();
   }
-  bool is_alive() const;
+  bool is_alive() const { return is_alive_; }
+  // For the watch. `end` makes the program's call, during which CUDA forbids any other, and says if it ended.
+  template <class End>
+  bool end_by(End end) const {
+    std::lock_guard lock(mutex);
+    if (end()) is_alive_ = false;
+    return !is_alive_;
+  }
 
   const CUcontext handle;
   const uint32_t number;
   const int device;
-  // Held during each of our calls on it, and by the watch while the program destroys it.
+  // Held during each of our calls on it.
   mutable std::recursive_mutex mutex;
 
  private:
   const CudaLibrary& cu_;
-  const uint64_t id_;
-  std::promise<void> let_go_;
+  mutable std::atomic<bool> is_alive_ = true;
 };
 using SeparatePtr = std::shared_ptr<const SeparateContext>;
 
 class Contexts {
  public:
-  Contexts(const CudaLibrary& cu, int devices)
-      : cu_(cu), primaries_(static_cast<size_t>(devices)), lives_(primaries_.size()) {}
+  Contexts(const CudaLibrary& cu, int devices, std::string watch_obstacle)
+      : cu_(cu),
+        watch_obstacle_(std::move(watch_obstacle)),
+        primaries_(static_cast<size_t>(devices)),
+        lives_(primaries_.size()) {}
 
   // Creates it if need be.
   CUcontext primary(int device);
@@ -86,18 +91,6 @@ class Contexts {
   uint32_t life_of(int device) const { return lives_[device].load(std::memory_order_acquire); }
   // Meanwhile this thread's scopes start no context. Pages can be given back without one.
   void without_context(const std::function<void()>& action);
-  // Whether this thread is in a DeviceScope, and so may hold a pool's lock.
-  static bool is_in_scope();
-  // Meanwhile the scopes that are open do not count as that: the thread runs the program's code, unlocked.
-  class Interlude {
-   public:
-    Interlude();
-    Interlude(const Interlude&) = delete;
-    ~Interlude();
-
-   private:
-    int paused_before_;
-  };
 
   // As Driver's.
   int enter(int device);
@@ -122,9 +115,6 @@ class Contexts {
   }
   // Null for a primary or green context.
   SeparatePtr as_separate(CUcontext context) { return context ? notice(context).separate.lock() : nullptr; }
-  // As Driver's context_of() and context_is_alive().
-  uint32_t number_of(CUstream stream);
-  bool is_alive(uint32_t number);
   // Those that were noticed, and are not known to be gone.
   std::vector<SeparatePtr> separate();
 
@@ -145,13 +135,13 @@ class Contexts {
   bool is_green() const;
 
   const CudaLibrary& cu_;
+  const std::string watch_obstacle_;
   // The first primary context, for as long as no other kind has been seen.
   std::atomic<CUcontext> only_context_ = nullptr;
   std::atomic<bool> has_seen_others_ = false;
   std::atomic<uint64_t> seen_streams_[kSeenStreams] = {};  // by id, so that their contexts are asked for once
   std::vector<std::atomic<CUcontext>> primaries_;
   std::vector<std::atomic<uint32_t>> lives_;  // how often each has ended
-  std::atomic<uint32_t> primary_number_ = kFirstPrimaryNumber;
 
   std::recursive_mutex mutex_;
   std::map<std::pair<CUcontext, uint64_t>, Known> known_;  // with their ids, since handles are recycled

@@ -6,7 +6,7 @@
 #include <set>
 #include <vector>
 
-#include "base/environment.hpp"
+#include "base/host.hpp"
 #include "driver/cuda/events.hpp"
 #include "driver/cuda/host_pages.hpp"
 #include "driver/page_plans.hpp"
@@ -23,6 +23,8 @@ CUmemLocation location_of(int device) {
 
 class CudaDriver final : public Driver {
  public:
+  explicit CudaDriver(const std::string& watch_obstacle) : contexts_(cu_, devices_, watch_obstacle) {}
+
   const char* name() const override { return "cuda"; }
 
   int device_count() override { return devices_; }
@@ -75,8 +77,6 @@ class CudaDriver final : public Driver {
   }
 
   uint32_t notice_context() override { return contexts_.notice_caller(); }
-  uint32_t context_of(Stream stream) override { return contexts_.number_of(as_stream(stream)); }
-  bool context_is_alive(uint32_t context) override { return contexts_.is_alive(context); }
 
   Contexts& contexts() { return contexts_; }
   bool is_slab(Address start) { return void(std::lock_guard(slabs_mutex_)), slabs_.contains(start); }
@@ -94,6 +94,8 @@ class CudaDriver final : public Driver {
   bool has_concurrent_managed_access(int device) override {
     return attribute(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, device);
   }
+
+  size_t room_on_host() override { return host::room_to_lock(); }
 
   void before_fork() override { host_pages_.before_fork(); }
   void after_fork(bool in_child) override { host_pages_.after_fork(in_child); }
@@ -124,7 +126,7 @@ class CudaDriver final : public Driver {
     static const bool is_under_windows = access("/dev/dxg", F_OK) == 0;
     memory.free_is_exact = !is_under_windows;
     if (!attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED, current_device())) return memory;
-    return memory.with_page_cache(environment::available_host_memory());
+    return memory.with_page_cache(host::available_memory());
   }
 
   Address reserve_addresses(size_t size, size_t alignment) override {
@@ -142,6 +144,7 @@ class CudaDriver final : public Driver {
   }
 
   PageHandle create_host_page(int device, size_t size) override {
+    host::require_room_to_lock(size);
     CUmemAllocationProp properties = page_properties(device, {plan_pages(device, size).traits.descriptor});
     int node = 0;
     cu_.DeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device);
@@ -280,22 +283,6 @@ class CudaDriver final : public Driver {
     static_assert(static_cast<int>(Advice::unset_accessed_by) == CU_MEM_ADVISE_UNSET_ACCESSED_BY);
     check(cu_.MemAdvise(start, size, static_cast<CUmem_advise>(advice), location_of(location)),
           "cuMemAdvise");
-  }
-
-  DefaultPoolUsage default_pool_usage(int device) override {
-    CUmemoryPool pool = default_pool(device);
-    auto read = [&](CUmemPool_attribute which) {
-      cuuint64_t bytes = 0;
-      check(cu_.MemPoolGetAttribute(pool, which, &bytes), "cuMemPoolGetAttribute");
-      return bytes;
-    };
-    return {read(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT), read(CU_MEMPOOL_ATTR_USED_MEM_CURRENT)};
-  }
-
-  void trim_default_pool(int device) override {
-    // The driver keeps a freed block until a synchronise has shown it that the free is over.
-    check(cu_.CtxSynchronize(), "cuCtxSynchronize");
-    check(cu_.MemPoolTrimTo(default_pool(device), 0), "cuMemPoolTrimTo");
   }
 
   Stream create_stream() override {
@@ -470,12 +457,6 @@ class CudaDriver final : public Driver {
     return properties;
   }
 
-  CUmemoryPool default_pool(int device) const {
-    CUmemoryPool pool = nullptr;
-    check(cu_.DeviceGetDefaultMemPool(&pool, device), "cuDeviceGetDefaultMemPool");
-    return pool;
-  }
-
   CaptureInfo capture_of(Stream stream) {
     CUstreamCaptureStatus status{};
     CaptureInfo info;
@@ -492,11 +473,13 @@ class CudaDriver final : public Driver {
   HostPages host_pages_;
   PagePlans plans_;
   const int devices_ = count_devices();
-  Contexts contexts_{cu_, devices_};
+  Contexts contexts_;
   Events events_{cu_, contexts_};
 };
 
 }  // namespace
+
+constinit thread_local int OwnCall::depth_ = 0;
 
 Contexts& contexts_of(Driver& driver) { return dynamic_cast<CudaDriver&>(driver).contexts(); }
 bool is_slab_of(Driver& driver, Address start) { return dynamic_cast<CudaDriver&>(driver).is_slab(start); }
@@ -504,6 +487,8 @@ void forget_dead_slabs(Driver& driver) { dynamic_cast<CudaDriver&>(driver).forge
 
 void check_cuda_driver() { CudaLibrary::check_presence(); }
 
-std::unique_ptr<Driver> open_cuda_driver() { return std::make_unique<CudaDriver>(); }
+std::unique_ptr<Driver> open_cuda_driver(const std::string& watch_obstacle) {
+  return std::make_unique<CudaDriver>(watch_obstacle);
+}
 
 }  // namespace vrampool::core

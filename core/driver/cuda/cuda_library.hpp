@@ -11,6 +11,29 @@
 
 namespace vrampool::core {
 
+// While this thread is in one, its calls pass the watch by: the pool's own, and any that a profiler or UCX
+// makes in answer.
+class OwnCall {
+ public:
+  OwnCall() { ++depth_; }
+  OwnCall(const OwnCall&) = delete;
+  ~OwnCall() { --depth_; }
+  static bool is_under_way() { return depth_ > 0; }
+
+ private:
+  // Not inline, or another library would have a second one.
+  static constinit thread_local int depth_;
+};
+
+template <class Function>
+struct Unwatched;
+
+template <class... Arguments>
+struct Unwatched<CUresult (*)(Arguments...)> {
+  CUresult (*function)(Arguments...);
+  CUresult operator()(Arguments... arguments) const { return OwnCall(), function(arguments...); }
+};
+
 // Each function is asked for by name and CUDA version, so its signature does not depend on the header's.
 class CudaLibrary {
   static constexpr int kOldestDriver = 12050;  // the first with cuCtxRecordEvent
@@ -43,7 +66,6 @@ class CudaLibrary {
 
  public:
   static void check_presence() { open(); }
-  // Made before the watch on the driver's calls begins, so the pool's own calls go round its hooks.
   static const CudaLibrary& instance() {
     static const auto* library = new CudaLibrary;
     return *library;
@@ -81,9 +103,14 @@ class CudaLibrary {
     return ask_legacy_stream() == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
   }
 
-#define VRAMPOOL_CUDA(name, version)     \
-  const PFN_cu##name##_v##version name = \
-      reinterpret_cast<PFN_cu##name##_v##version>(find("cu" #name, version))
+#define VRAMPOOL_FIND(name, version) reinterpret_cast<PFN_cu##name##_v##version>(find("cu" #name, version))
+#define VRAMPOOL_CUDA(name, version) \
+  const Unwatched<PFN_cu##name##_v##version> name { VRAMPOOL_FIND(name, version) }
+
+  // Every allocation makes these, and they have no hooks.
+  const PFN_cuCtxGetCurrent_v4000 CtxGetCurrent = VRAMPOOL_FIND(CtxGetCurrent, 4000);
+  const PFN_cuStreamGetId_v12000 StreamGetId = VRAMPOOL_FIND(StreamGetId, 12000);
+  const PFN_cuStreamIsCapturing_v10000 StreamIsCapturing = VRAMPOOL_FIND(StreamIsCapturing, 10000);
 
   VRAMPOOL_CUDA(Init, 2000);
   VRAMPOOL_CUDA(DriverGetVersion, 2020);
@@ -97,7 +124,6 @@ class CudaLibrary {
   VRAMPOOL_CUDA(DevicePrimaryCtxRetain, 7000);
   VRAMPOOL_CUDA(DevicePrimaryCtxRelease, 11000);
   VRAMPOOL_CUDA(DevicePrimaryCtxGetState, 7000);
-  VRAMPOOL_CUDA(CtxGetCurrent, 4000);
   VRAMPOOL_CUDA(CtxSetCurrent, 4000);
   VRAMPOOL_CUDA(CtxGetDevice, 2000);
   VRAMPOOL_CUDA(CtxGetFlags, 7000);
@@ -137,9 +163,6 @@ class CudaLibrary {
   VRAMPOOL_CUDA(PointerGetAttributes, 7000);
   VRAMPOOL_CUDA(DeviceGetDefaultMemPool, 11020);
   VRAMPOOL_CUDA(DeviceGetMemPool, 11020);
-  VRAMPOOL_CUDA(MemPoolGetAttribute, 11020);
-  VRAMPOOL_CUDA(MemPoolTrimTo, 11020);
-  VRAMPOOL_CUDA(CtxSynchronize, 2000);
   VRAMPOOL_CUDA(MemcpyAsync, 4000);
   VRAMPOOL_CUDA(MemcpyPeerAsync, 4000);
   VRAMPOOL_CUDA(MemsetD8Async, 3020);
@@ -149,8 +172,6 @@ class CudaLibrary {
   VRAMPOOL_CUDA(StreamQuery, 2000);
   VRAMPOOL_CUDA(StreamGetCtx, 9020);
   VRAMPOOL_CUDA(StreamGetGreenCtx, 12040);
-  VRAMPOOL_CUDA(StreamGetId, 12000);
-  VRAMPOOL_CUDA(StreamIsCapturing, 10000);
   VRAMPOOL_CUDA(StreamGetCaptureInfo, 12030);
   VRAMPOOL_CUDA(StreamWaitEvent, 3020);
   VRAMPOOL_CUDA(EventCreate, 2000);
@@ -163,6 +184,7 @@ class CudaLibrary {
   VRAMPOOL_CUDA(GraphRetainUserObject, 11030);
 
 #undef VRAMPOOL_CUDA
+#undef VRAMPOOL_FIND
 };
 
 }  // namespace vrampool::core

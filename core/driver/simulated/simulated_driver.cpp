@@ -55,16 +55,6 @@ uint32_t SimulatedDriver::notice_context() {
   return callers_context.number;
 }
 
-uint32_t SimulatedDriver::context_of(Stream stream) {
-  Lock lock(mutex_);
-  return streams_.context_of(stream, here()).number;
-}
-
-bool SimulatedDriver::context_is_alive(uint32_t context) {
-  Lock lock(mutex_);
-  return !destroyed_contexts_.contains(context);
-}
-
 const PagePlan& SimulatedDriver::plan_pages(int device, size_t page_size) {
   return plans_.of(*this, device, [&] {
     struct Probing {
@@ -369,7 +359,6 @@ void SimulatedDriver::set_context(uint32_t number) { callers_context = {current,
 void SimulatedDriver::destroy_context(uint32_t number) {
   Lock lock(mutex_);
   streams_.destroy({current, number});
-  destroyed_contexts_.insert(number);
   if (callers_context.number == number) callers_context = {current};
 }
 

@@ -24,8 +24,7 @@ class SimulatedDriver final : public Driver {
   bool can_map_pages(int device, size_t page_size) override;
   const PagePlan& plan_pages(int device, size_t page_size) override;
   uint32_t notice_context() override;
-  uint32_t context_of(Stream stream) override;
-  bool context_is_alive(uint32_t context) override;
+  size_t room_on_host() override { return SIZE_MAX; }  // untouched pages cost nothing
   bool can_reach(int device, int peer) override;
   bool has_concurrent_managed_access(int) override { return concurrent_managed_access_; }
   void before_fork() override { mutex_.lock(); }
@@ -56,8 +55,6 @@ class SimulatedDriver final : public Driver {
   void prefetch(Address start, size_t size, int location, Stream stream) override;
   void advise(Address start, size_t size, Advice advice, int location) override;
   // Nothing but vrampool allocates on this device, so its default pool is always empty.
-  DefaultPoolUsage default_pool_usage(int) override { return {0, 0}; }
-  void trim_default_pool(int) override {}
 
   Stream create_stream() override;
   void destroy_stream(Stream stream) override;
@@ -144,7 +141,6 @@ class SimulatedDriver final : public Driver {
   uint64_t contexts_ = 0;  // a bit per device
   uint32_t last_context_ = 0;
   std::set<uint32_t> unseen_contexts_;  // which the device's events don't cover
-  std::set<uint32_t> destroyed_contexts_;
   uint64_t calls_until_failure_ = 0, failures_left_ = 0, hints_ = 0;
   std::atomic<uint64_t> failures_ = 0;
   std::atomic<bool> separate_device_addresses_ = false, concurrent_managed_access_ = true;

@@ -1,4 +1,4 @@
-"""One module per library, each with three functions.
+"""One adapter per library, each with three functions.
 
 `check()` changes nothing, and raises Error for all that can be told beforehand. A module whose classes need
 the right library to exist at all raises that Error on import. `hook()` then makes the change, and returns a

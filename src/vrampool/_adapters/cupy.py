@@ -13,7 +13,6 @@ from vrampool import _core
 from vrampool._adapters import require_version, statuses
 from vrampool._adapters.cupy_pools import OWNER, Callbacks, SharedPinnedPool, SharedPool
 from vrampool._base.errors import Error
-from vrampool._base.streams import PER_THREAD
 
 _allocator: Callable[[int], Any] | None = None
 
@@ -57,10 +56,6 @@ def hook() -> tuple[str, str]:
     )
     SharedPool.malloc = allocator
     memory_class.identity, memory_class.pool = "Memory", staticmethod(lambda: pool)
-    if not _core.is_watching():  # which sees every stream and capture
-        stream_class = cuda.stream._BaseStream
-        stream_class.begin_capture = _announcing(stream_class.begin_capture)
-        _follow_lives(cuda.Stream)
     _listen_for_hooks(cuda.memory_hook)
 
     # The objects stay the same, since programs keep them from before install().
@@ -122,36 +117,3 @@ def _listen_for_hooks(memory_hook: Any) -> None:
     memory_hook.MemoryHook.__enter__ = entered
     if memory_hook.get_memory_hooks():
         _core.cupy_expect_memory_hooks()
-
-
-def _follow_lives(stream_class: Any) -> None:
-    create, destroy, is_exiting = stream_class.__init__, stream_class.__del__, sys.is_finalizing
-
-    @functools.wraps(create)
-    def created(self: Any, *arguments: Any, **keywords: Any) -> None:
-        create(self, *arguments, **keywords)
-        if self.ptr > PER_THREAD:
-            self._owns_handle = True  # unlike a wrapper of another library's stream
-            _core.after_creating_stream(self.ptr)
-
-    def destroyed(self: Any) -> None:
-        if not is_exiting() and hasattr(self, "_owns_handle") and self.ptr > PER_THREAD:
-            _core.before_destroying_stream(self.ptr)
-        destroy(self)
-
-    stream_class.__init__, stream_class.__del__ = created, destroyed
-
-
-def _announcing(begin_capture: Callable[..., None]) -> Callable[..., None]:
-    """CuPy tells no allocator of a capture, and a fence from another stream would invalidate it."""
-
-    @functools.wraps(begin_capture)
-    def announced(self: Any, *arguments: Any, **keywords: Any) -> None:
-        _core.announce_capture(self.ptr)
-        try:
-            begin_capture(self, *arguments, **keywords)
-            _core.notice_capture(self.ptr)
-        finally:
-            _core.withdraw_capture(self.ptr)
-
-    return announced

@@ -61,12 +61,12 @@ class SharedPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         super().set_limit(size, fraction)
         pool = _current_pool()
         _has_true_limit.add(pool.device)
-        if fraction and _core.is_watching():  # CuPy took its share of the pool's limit, for the card's size
+        if fraction:  # CuPy took its share of the pool's limit, for the card's size
             super().set_limit(int(fraction * pool.capacity))
         self._apply_limit()
 
     def get_limit(self) -> int:
-        if _core.is_watching() and _current_pool().device not in _has_true_limit:
+        if _current_pool().device not in _has_true_limit:
             _has_true_limit.add(_current_pool().device)
             if (text := os.environ.get("CUPY_GPU_MEMORY_LIMIT", "")).endswith("%"):
                 self.set_limit(fraction=float(text[:-1]) / 100)
@@ -82,15 +82,9 @@ class SharedPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
     def _drain(self, device: int | None) -> None:
         """Making a device current would give it a context, so those without one are left alone."""
-        current = cupy.cuda.runtime.getDevice()
         devices = range(_core.device_count()) if device is None else [device]
-        try:
-            for number in filter(_core.has_context, devices):
-                cupy.cuda.runtime.setDevice(number)
-                super().free_all_blocks()
-        finally:
-            if cupy.cuda.runtime.getDevice() != current and _core.has_context(current):
-                cupy.cuda.runtime.setDevice(current)
+        for number in filter(_core.has_context, devices):
+            _core.call_on_device(number, super().free_all_blocks)
 
 
 class Callbacks:

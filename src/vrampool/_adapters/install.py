@@ -7,10 +7,10 @@ import importlib.util
 import os
 import sys
 import threading
-from types import ModuleType
+from typing import Any
 
 from vrampool import _core
-from vrampool._adapters import LIBRARIES, SUPPLIERS, driver, statuses
+from vrampool._adapters import LIBRARIES, SUPPLIERS, statuses, watched
 from vrampool._adapters.import_hook import after_import
 from vrampool._adapters.statuses import Status
 from vrampool._base.arguments import Size, to_bytes, to_choice
@@ -51,25 +51,28 @@ def install(
     _core.check_environment()
 
     # Whatever can be told beforehand comes before the first change, and the cheap looks before any import.
-    # Only the watch can't wait for the imports, which may start CUDA.
-    for library in libraries:
-        _require_working(library, _obstacle(library))
-    # The simulated device sees its own work, and wakes for it.
-    if everything or "driver" in libraries or (sleep_when_idle is not None and not _core.is_simulated()):
-        for step in (_obstacle, _objection, _hook):
-            _require_working("driver", step("driver"))
-    elif not libraries or "jax" in libraries:
-        _offer("driver")
-    for library in libraries:
-        _require_working(library, _objection(library))
+    named = list(libraries)
+    if everything or "jax" in libraries or (sleep_when_idle is not None and not _core.is_simulated()):
+        named.append("driver")
+    for find_fault in (_obstacle, _objection):
+        for library in named:
+            _require_working(library, find_fault(library))
+    if sleep_when_idle is not None and (cause := _core.start_watch()):
+        raise Error(f"can't sleep when idle, since only the watch could wake it: {cause}")
+    if everything:
+        _core.require_plain_copies()
+
     if limit is not None:
         limits.limit_devices(_as_text(limit))
     if overflow is not None:
         _core.overflow_devices(_as_text(overflow))
-    if everything:
-        _statuses["driver"] = Status(*driver.pool_everything())
-    for library in libraries:
+    with contextlib.suppress(Error):  # with no driver, each library's status says so
+        _core.start_watch()
+    for library in named:
         _require_working(library, _hook(library))
+    if everything:
+        _core.pool_everything()
+        _statuses["driver"] = Status("pooled", "any library's device allocations come from the pool")
     for library in () if libraries else LIBRARIES:
         _offer(library)
     if obstacle := joining.join(share, sleep_when_idle):
@@ -123,8 +126,7 @@ def _objection(library: str) -> Status | None:
         if not statuses.is_undecided(library):
             return _statuses[library]
         try:
-            if check := getattr(adapter, "check", None):
-                check()
+            adapter.check()
             if library not in ("driver", "torch", "jax"):
                 _core.require_plain_copies()
         except Exception as error:
@@ -132,9 +134,9 @@ def _objection(library: str) -> Status | None:
     return None
 
 
-def _adapter_of(library: str) -> ModuleType:
+def _adapter_of(library: str) -> Any:
     importlib.import_module(LIBRARIES[library])
-    return importlib.import_module(f"vrampool._adapters.{library.replace('.', '_')}")
+    return watched.ADAPTERS.get(library) or importlib.import_module(f"vrampool._adapters.{library}")
 
 
 def _explain(error: BaseException) -> str:
@@ -186,8 +188,7 @@ def _after_failure(library: str, error: BaseException) -> Status:
     """Not every swap can be taken back, so the adapter is asked how far it got."""
     with contextlib.suppress(Exception):
         if statuses.is_hooked[library]():
-            state = "cooperating" if library == "jax" and not driver.is_hooked() else "pooled"
-            return Status(state, f"its allocator is changed, but a later step failed: {error!r}")
+            return Status("pooled", f"its allocator is changed, but a later step failed: {error!r}")
     return Status("left out", _explain(error))
 
 

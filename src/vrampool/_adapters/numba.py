@@ -217,14 +217,15 @@ class PoolManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  
         free += pool.unused
         if (limit := pool.limit()) is not None:
             free = min(free, limit - pool.in_use)
-        return driver.MemoryInfo(free=free, total=total)
+        # Overflow counts as in use or unused, and lies beyond both bounds.
+        return driver.MemoryInfo(free=max(0, min(free, total)), total=total)
 
     def get_ipc_handle(self, memory: Any) -> Any:
         start = int(memory.device_pointer)
-        if not _core.is_watching() and _core.is_on_mapped_pages(start):
+        if (obstacle := _core.start_watch()) and _core.is_on_mapped_pages(start):
             raise Error(
-                "can't make an IPC handle: the driver has none for the pool's mapped pages. Call install() "
-                "with 'driver' before CUDA starts, or start this process with VRAMPOOL_MAPPING=slabs"
+                f"can't make an IPC handle for the pool's mapped pages without the watch: {obstacle}. "
+                "Start this process with VRAMPOOL_MAPPING=slabs"
             )
         handle = super().get_ipc_handle(memory)
         # A handle opens at the start of its block, and this may be a view into another library's.

@@ -40,7 +40,7 @@ def current(library: str) -> Status:
 
 def warn_if_left_out(library: str) -> None:
     """Once, and once more if a limit comes later. Leaving by choice matters only under a limit."""
-    # Without the watch, a program runs as it did before there was one.
+    # The core warns of a watch that can't start.
     if library not in decided or _warned.get(library) or library == "driver":
         return
     is_limited = limits.is_any_set()

@@ -30,7 +30,7 @@ def doctor() -> None:
         table.add_row(name, repr(os.environ[name]))
 
     is_usable = True
-    # Libraries first, since one that finds CUDA running already may refuse its hook.
+    # Libraries first, since they decide between pages and slabs.
     with stderr.status("Trying each library"):
         libraries = list(_libraries())
     try:

@@ -3,7 +3,6 @@
 import errno
 import os
 import signal
-import tempfile
 import time
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -74,10 +73,10 @@ def run(
     sizes = {"VRAMPOOL_LIMIT": limit, "VRAMPOOL_OVERFLOW": overflow}
     os.environ.update({name: size for name, size in sizes.items() if size is not None})
     try:
-        file, usage_file = tempfile.mkstemp(prefix="vrampool-run-")
+        usage_file = usage.create_file()
     except OSError as error:
         fail(f"can't create a temporary file: {error}")
-    os.close(file)
+    _core.sweep_socket_files()
     # Absolute, since the program may change its folder. With no --record, a report's trace is temporary.
     trace = record or (report and report.with_name(f"{report.name}.{os.getpid()}.csv"))
     paths = [str(path.absolute()) if path else None for path in (trace, report)]

@@ -14,25 +14,6 @@ _SHORTEST_PAUSE = 0.005
 _LONGEST_PAUSE = 1.0
 
 
-class Trimmable:
-    """Something that keeps unused memory, and is trimmed once its `activity` has stopped changing."""
-
-    def __init__(self, activity: Callable[[], object], trim: Callable[[], object]) -> None:
-        self._activity, self._trim = activity, trim
-        self._latest: object = None
-        self._idle_since = time.monotonic()
-
-    def restart(self) -> None:
-        self._latest = None
-
-    def trim_if_idle_for(self, seconds: float) -> None:
-        if (latest := self._activity()) != self._latest:
-            self._latest, self._idle_since = latest, time.monotonic()
-        elif time.monotonic() - self._idle_since >= seconds:
-            self._idle_since = time.monotonic()
-            self._trim()
-
-
 class _Ticker:
     """A thread's loop. Ctrl-C can break a Thread's start or an Event, so it uses only locks written in C."""
 
@@ -57,23 +38,16 @@ class _Ticker:
 class IdleRelease:
     def __init__(self, pool: _core.Pool) -> None:
         self.seconds: float | None = None
-        self.trimmables = [Trimmable(lambda: pool.activity, self._trim_pool)]
         self._pool = pool
-        self._is_chosen = False
+        self._activity: int | None = None
+        self._idle_since = 0.0
         self._lock = threading.RLock()
         self._ticker: _Ticker | None = None
 
     def set(self, seconds: float | None) -> None:
         _core.require_driver()  # in a forked child, the lock's owner may be gone
         with self._lock:
-            self._is_chosen = True
             self._start(seconds)
-
-    def set_default(self, seconds: float) -> None:
-        """Yields to whatever the program has set, None included."""
-        with self._lock:
-            if not self._is_chosen:
-                self._start(seconds)
 
     def _start(self, seconds: float | None) -> None:
         """In an order that leaves no thread unknown, and `seconds` true, wherever Ctrl-C lands."""
@@ -81,12 +55,11 @@ class IdleRelease:
         self._stop()
         if seconds is None:
             return
-        for trimmable in self.trimmables:
-            trimmable.restart()
+        self._activity = None
         pause = max(float(min(seconds, 8 * _LONGEST_PAUSE)) / 8, _SHORTEST_PAUSE)
         self._ticker = _Ticker()
         atexit.register(self._stop)  # the thread must not be inside the driver when it unloads
-        _thread.start_new_thread(self._ticker.run, (pause, self._trim_the_idle))
+        _thread.start_new_thread(self._ticker.run, (pause, self._trim_if_idle))
         self.seconds = seconds
 
     def _stop(self) -> None:
@@ -95,14 +68,14 @@ class IdleRelease:
             self._ticker = None
             atexit.unregister(self._stop)
 
-    def _trim_pool(self) -> None:
-        if self._pool.unused:
-            self._pool.trim(_core.Trim.to_floor_no_wait)
-
-    def _trim_the_idle(self) -> None:
+    def _trim_if_idle(self) -> None:
         if (seconds := self.seconds) is None:
             return
-        for trimmable in self.trimmables:
-            # The program's own next call meets a failing driver too, and can report it.
-            with contextlib.suppress(Error):
-                trimmable.trim_if_idle_for(seconds)
+        # The program's own next call meets a failing driver too, and can report it.
+        with contextlib.suppress(Error):
+            if (activity := self._pool.activity) != self._activity:
+                self._activity, self._idle_since = activity, time.monotonic()
+            elif time.monotonic() - self._idle_since >= seconds:
+                self._idle_since = time.monotonic()
+                if self._pool.unused:
+                    self._pool.trim(_core.Trim.to_floor_no_wait)

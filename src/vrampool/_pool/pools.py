@@ -79,7 +79,7 @@ class Pool:
     def stats(self) -> Stats:
         fields = self._native.statistics()
         fields["outside"] = count_outside(self._native.kind, self._native.device)
-        fields.update({name: FrozenBytes(fields[name]) for name in ("by_library", "by_region", "outside")})
+        fields.update({name: FrozenBytes(value) for name, value in fields.items() if isinstance(value, dict)})
         return Stats(**fields)
 
     def reset_peaks(self) -> None:

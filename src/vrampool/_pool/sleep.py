@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 
 from vrampool import _core
 from vrampool._base.arguments import describe, to_seconds
@@ -9,25 +10,28 @@ from vrampool._base.errors import BadType
 from vrampool._pool.pools import stats
 from vrampool._pool.stats import Stats
 
+# The core finds its value by type: see bindings/interpreter/task_region.cpp.
+_entered: ContextVar[_core.RegionEntry | None] = ContextVar("vrampool region", default=None)
+
 
 @contextlib.contextmanager
-def _inside(number: int) -> Iterator[None]:
-    before = _core.current_region()
+def _inside(name: str | None) -> Iterator[None]:
+    before = _entered.get()
     try:
-        _core.set_region(number)
+        _entered.set(_core.enter_region(name))
         yield
     finally:
-        _core.set_region(before)
+        _entered.set(before)
 
 
 def outside_regions() -> contextlib.AbstractContextManager[None]:
-    return _inside(0)
+    return _inside(None)
 
 
 @contextlib.contextmanager
 def region(name: str) -> Iterator[None]:
-    """Names the device blocks that this thread makes, in any library, so that they can sleep alone."""
-    with _inside(_core.region_named(_to_name(name))):
+    """Names the device blocks that this thread or task makes, in any library, so they can sleep alone."""
+    with _inside(_to_name(name)):
         yield
 
 

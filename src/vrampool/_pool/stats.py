@@ -2,20 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from vrampool import _core
 from vrampool._base.tables import Row, as_html, as_text, largest_first
 
-# For each library, how many bytes it holds on a device beside the pool. The watch needs none of these.
+# For each library, how many bytes it holds on a device beside the pool, also from before the watch began.
 outside_counters: dict[str, Callable[[int], int]] = {}
 outside_pinned_counters: dict[str, Callable[[int], int]] = {}
 
 
 class FrozenBytes(dict[str, int]):
     """A real dict, so that it pickles and goes into JSON."""
-
-    __module__ = "vrampool._stats"
 
     def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
         raise TypeError("Stats are frozen")
@@ -47,10 +45,7 @@ class Stats:
     by_region: dict[str, int] = field(default_factory=FrozenBytes)
     asleep: int = 0
     overflow: int = 0
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(by_region=FrozenBytes(), asleep=0, overflow=0)  # which an earlier version's lack
-        vars(self).update(state)
+    immovable: dict[str, int] = field(default_factory=FrozenBytes)
 
     def _rows(self) -> list[Row]:
         size = _core.format_size
@@ -62,6 +57,10 @@ class Stats:
             Row("unused", size(self.unused)),
             Row("pending", size(self.pending), is_part=True),
             *[Row("asleep", size(self.asleep), "off the card")] * bool(self.asleep),
+            *(
+                Row(why, size(nbytes), "can't leave the card")
+                for why, nbytes in largest_first(self.immovable)
+            ),
             *(Row(name, size(nbytes), "in this region") for name, nbytes in largest_first(self.by_region)),
             *(Row(name, size(nbytes), "outside the pool") for name, nbytes in largest_first(self.outside)),
             Row("driver calls", f"{self.driver_calls:,}"),
@@ -75,9 +74,8 @@ class Stats:
 
 
 def count_outside(kind: _core.Kind, device: int) -> dict[str, int]:
-    if _core.is_watching():
-        counts = _core.outside(kind, device)
-    else:
-        counters = {"device": outside_counters, "pinned": outside_pinned_counters}.get(kind.name, {})
-        counts = {library: count(device) for library, count in list(counters.items())}
+    counts = _core.outside(kind, device)
+    counters = {"device": outside_counters, "pinned": outside_pinned_counters}.get(kind.name, {})
+    for library, count in list(counters.items()):
+        counts[library] = max(counts.get(library, 0), count(device))
     return {library: nbytes for library, nbytes in counts.items() if nbytes}

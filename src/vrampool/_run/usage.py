@@ -1,13 +1,41 @@
 """Who used what in a run: each process appends its peaks to one file, and the first prints them all."""
 
 import contextlib
+import fcntl
 import os
 import sys
+import tempfile
+from pathlib import Path
 
 from vrampool import _core
+from vrampool._base.processes import is_running
 from vrampool._base.tables import printable
 
 _TITLES = ["Process", "Pool", "Peak reserved", "Peak in use", "Peak by library", "Peak outside"]
+
+
+def create_file() -> str:
+    """Also removes those of runs whose first process has gone without a word. Raises OSError."""
+    # A process's id means nothing in another container, which may have the same folder.
+    prefix = "vrampool-run-"
+    with contextlib.suppress(OSError):
+        prefix += f"{os.stat('/proc/self/ns/pid').st_ino}-"
+    for path in Path(tempfile.gettempdir()).glob(f"{prefix}*-*"):
+        with contextlib.suppress(OSError, ValueError):
+            _remove_if_forsaken(path, int(path.name.removeprefix(prefix).partition("-")[0]))
+    file, name = tempfile.mkstemp(prefix=f"{prefix}{os.getpid()}-")
+    os.close(file)
+    return name
+
+
+def _remove_if_forsaken(path: Path, first_process: int) -> None:
+    # One with this very id is of a run that this one has replaced.
+    if path.lstat().st_uid == os.geteuid() and (
+        first_process == os.getpid() or not is_running(first_process)
+    ):
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # its watcher may be writing the report
+            path.unlink()
 
 
 def append_own(path: str) -> None:

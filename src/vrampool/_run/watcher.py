@@ -3,6 +3,8 @@
 A handler inside the program would change what its signals do, and could not answer SIGKILL or a crash.
 """
 
+import contextlib
+import fcntl
 import json
 import os
 import subprocess
@@ -36,6 +38,8 @@ def start(settings: launch.Settings) -> None:
 
 def watch() -> None:
     settings = launch.Settings(**json.loads(sys.argv[1]))
+    with contextlib.suppress(FileNotFoundError):  # so that no later run takes it for forsaken
+        fcntl.flock(os.open(settings.usage_file, os.O_RDONLY), fcntl.LOCK_SH)
     while os.path.exists(settings.usage_file) and is_running(settings.first_process):
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     # A program that ends in good order has done this by itself, and removed the file.

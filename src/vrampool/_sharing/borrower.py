@@ -63,8 +63,8 @@ def _way_to(sender: Sender) -> _core.Lender | _core.Borrower:
 def _connect_to(sender: Sender) -> socket.socket:
     try:
         with contextlib.suppress(ConnectionRefusedError):
-            return connect(sender.abstract_socket)
-        return connect(sender.socket_file)
+            return _connect(sender.abstract_socket)
+        return _connect(sender.socket_file)
     except OSError as error:
         raise CantOpen(_why_unreachable(sender, error)) from None
 
@@ -82,7 +82,7 @@ def _why_unreachable(sender: Sender, error: OSError) -> str:
     )
 
 
-def connect(address: str) -> socket.socket:
+def _connect(address: str) -> socket.socket:
     with contextlib.ExitStack() as unless_connected:
         connection = unless_connected.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         connection.setblocking(False)  # a stopped sender's backlog may be full

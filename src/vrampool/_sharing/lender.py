@@ -1,10 +1,8 @@
 """The sending side."""
 
-import contextlib
 import functools
 import itertools
 import os
-import socket
 import threading
 import weakref
 from pathlib import Path
@@ -73,24 +71,12 @@ class _Parts:
 class Lender:
     def __init__(self) -> None:
         self.sender = Sender.new()
-        listeners = [_listen(self.sender.abstract_socket)]
-        with contextlib.suppress(OSError):  # then other network namespaces are told why they can't connect
-            listeners.append(_listen(self.sender.socket_file))
-            at_any_exit(functools.partial(Path(self.sender.socket_file).unlink, missing_ok=True))
-        self.native = _core.Lender.start([listener.detach() for listener in listeners])
+        self.native = _core.Lender.start(self.sender.name.hex())
+        at_any_exit(functools.partial(Path(self.sender.socket_file).unlink, missing_ok=True))
 
     @functools.cached_property
     def parts(self) -> _Parts:
         return _Parts(self.native)
-
-
-def _listen(address: str) -> socket.socket:
-    with contextlib.ExitStack() as unless_listening:
-        listener = unless_listening.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        listener.bind(address)
-        listener.listen(socket.SOMAXCONN)
-        unless_listening.pop_all()
-    return listener
 
 
 _lender: Lender | None = None

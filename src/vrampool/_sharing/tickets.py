@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+from vrampool import _core
 from vrampool._base.errors import Error
 
 _MARK = b"vrampool"
@@ -45,7 +46,7 @@ class Sender(NamedTuple):
     @property
     def socket_file(self) -> str:
         """For the others. PyTorch's own handles need this folder shared too."""
-        return f"/dev/shm/vrampool-{self.name.hex()}"
+        return _core.socket_file_of(self.name.hex())
 
 
 class Offer(NamedTuple):

@@ -111,7 +111,7 @@ class SleepingProgram {
     Block block{0, size, static_cast<RegionId>(below(3)), streams_[below(streams_.size())]};
     size_t asleep = pool_.with_ledger([](Ledger& ledger) { return ledger.asleep + ledger.in_use; });
     if (asleep > kCapacity / 4) return free_one();
-    regions::set_for_this_thread(block.region);
+    regions::set_for_this_thread(regions::enter(block.region));
     if (!attempt([&] { block.start = pool_.allocate({size, {block.stream, Life::lasting}, 0}); })) return;
     require(region_of(block).is_awake(), "a region that sleeps gave a block");
     write(live_.emplace_back(block));

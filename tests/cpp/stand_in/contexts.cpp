@@ -124,6 +124,8 @@ CUresult cuCtxDestroy_v2(CUcontext handle) {
   });
 }
 
+CUresult cuCtxDetach(CUcontext handle) { return cuCtxDestroy_v2(handle); }
+
 CUresult cuCtxPushCurrent_v2(CUcontext handle) {
   return call([&] {
     require(handle);

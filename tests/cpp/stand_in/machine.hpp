@@ -2,6 +2,12 @@
 // the driver's result code. What would crash a real driver, or give wrong bytes, ends the process.
 #pragma once
 
+// What is exported under a call's symbol is only its entry: see entry_points.cpp.
+#define PRAGMA(text) _Pragma(#text)
+#define CALL(name, since, symbol) PRAGMA(redefine_extname symbol behind_##symbol)
+#define PER_THREAD CALL
+#include "calls.inc"
+
 // The header then declares each call under every name that the driver exports.
 #define __CUDA_API_VERSION_INTERNAL
 #define __CUDA_API_PUSH_VISIBILITY_DEFAULT

@@ -81,6 +81,17 @@ CUresult cuPointerGetAttribute(void* data, CUpointer_attribute attribute, CUdevi
   });
 }
 
+CUresult cuPointerSetAttribute(const void*, CUpointer_attribute, CUdeviceptr address) {
+  return call([&] {
+    require(facts_of(address).base);
+    require(!covering(machine->mappings, address), CUDA_ERROR_NOT_SUPPORTED);
+  });
+}
+
+CUresult cuMemGetHandleForAddressRange(void*, CUdeviceptr, size_t, CUmemRangeHandleType, unsigned long long) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** data,
                                 CUdeviceptr address) {
   return call([&] {

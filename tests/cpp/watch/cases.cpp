@@ -1,9 +1,11 @@
 // Programs that call the driver. WATCH is "none", "watch" or "everything". The cases that run with "none"
-// too show that what they expect is the driver's own behaviour.
+// too show that what they expect is the driver's own behaviour. With "linked", nothing but the first use of
+// the pool starts the watch.
 #include <atomic>
 #include <thread>
 #include <vector>
 
+#include "driver/cuda/cuda_library.hpp"
 #include "driver_calls.hpp"
 #include "intercept/watch.hpp"
 #include "process/process.hpp"
@@ -16,7 +18,9 @@ const std::string mode = std::getenv("WATCH");
 const bool is_watched = mode != "none", has_everything = mode == "everything";
 
 CUcontext start(bool with_everything = has_everything) {
-  if (is_watched) watch::start();
+  if (!is_watched) setenv("VRAMPOOL_INTERCEPT", "0", 1);
+  CHECK(vrampool::core::process.start_watch().empty() == is_watched);
+  watch::pool_stream_ordered();
   if (with_everything) watch::pool_everything();
   SUCCEEDS(cuInit(0));
   return enter_primary();
@@ -370,13 +374,14 @@ void a_provider_wakes_a_sleeper_and_a_tool_does_not() {
   process.pressure.add(finaliser);
   SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
   {
-    vrampool::core::DeviceScope scope(process.driver(), 0);
+    vrampool::core::OwnCall in_answer_to;
     kernel.write(reinterpret_cast<CUdeviceptr>(tools_own), 5, stream);
     SUCCEEDS(cuStreamSynchronize(stream));
     CHECK(*tools_own == 5 && process.sleeper.is_asleep());
-    process.pressure.reclaim({0, Demand::kEverything, Cost::cache, true});
-    CHECK(!process.sleeper.is_asleep());
   }
+  vrampool::core::DeviceScope scope(process.driver(), 0);
+  process.pressure.reclaim({0, Demand::kEverything, Cost::cache, true});
+  CHECK(!process.sleeper.is_asleep());
   CHECK(word_at(block, stream) == 6);
 }
 
@@ -406,20 +411,114 @@ void threads_work_while_another_sleeps() {
   for (std::thread& thread : threads) thread.join();
 }
 
+void a_late_start_beside_launches_can_sleep() {
+  SUCCEEDS(cuInit(0));
+  enter_primary();
+  Kernel kernel;
+  auto fill = std::make_unique<decltype(&cuMemsetD8Async)>();
+  SUCCEEDS(cuGetProcAddress("cuMemsetD8Async", reinterpret_cast<void**>(fill.get()), 12000, 0, nullptr));
+  std::atomic<int> launches = 0;
+  std::atomic<bool> has_started = false;
+  std::vector<std::thread> threads;
+  for (int thread = 0; thread < 4; ++thread)
+    threads.emplace_back([&] {
+      enter_primary();
+      CUstream stream = new_stream();
+      CUdeviceptr own = plain_block(4);
+      uint32_t value = 0;
+      do kernel.write(own, ++value, stream), ++launches;
+      while (!has_started);
+      CHECK(word_at(own, stream) == value);
+    });
+  while (launches < 100) std::this_thread::yield();
+  CUdeviceptr block = pool_block(8 * kMiB);
+  has_started = true;
+  for (std::thread& thread : threads) thread.join();
+
+  SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
+  CHECK(stats().reserved == 0);
+  SUCCEEDS((*fill)(block, 7, 4, nullptr));
+  CHECK(word_at(block) == 0x07070707);
+  // Nobody has asked for those to be pooled.
+  size_t before = outside();
+  ordered_block(kMiB, nullptr);
+  CHECK(stats().in_use == 8 * kMiB && outside() == before + kMiB);
+}
+
+uint64_t buffer_id(CUdeviceptr block) {
+  uint64_t id = 0;
+  SUCCEEDS(cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, block));
+  return id;
+}
+
+void what_a_network_card_has_stays_through_a_sleep() {
+  start();
+  Kernel kernel;
+  CUdeviceptr exported = pool_block(64 * kMiB), marked = pool_block(64 * kMiB), other = pool_block(64 * kMiB);
+  for (CUdeviceptr block : {exported, marked, other}) kernel.write(block, 7, nullptr);
+  int descriptor = -1;
+  // Few machines allow it, and the caller then registers the memory in another way.
+  cuMemGetHandleForAddressRange(&descriptor, exported + 4 * kMiB, 4 * kMiB,
+                                CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+  unsigned is_on = 1;
+  SUCCEEDS(cuPointerSetAttribute(&is_on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, marked + 512));
+  std::vector<uint64_t> ids{buffer_id(exported), buffer_id(marked), buffer_id(other)};
+  auto immovable = [] {
+    return vrampool::core::process.pool(vrampool::core::Kind::device, 0).statistics().immovable;
+  };
+  CHECK(immovable() == (std::map<std::string, size_t>{{"SYNC_MEMOPS", 64 * kMiB}, {"dma-buf", 64 * kMiB}}));
+
+  SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
+  CHECK(stats().asleep == 64 * kMiB && stats().in_use == 128 * kMiB);
+  for (CUdeviceptr block : {exported, marked, other}) CHECK(word_at(block) == 7);
+  CHECK(buffer_id(exported) == ids[0] && buffer_id(marked) == ids[1] && buffer_id(other) != ids[2]);
+
+  for (CUdeviceptr block : {exported, marked}) free_pool_block(block);
+  pool_block(64 * kMiB);
+  SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
+  CHECK(immovable().empty() && stats().reserved == 0);
+}
+
+void a_detached_context_is_left_alone() {
+  start();
+  CUcontext own = nullptr;
+  SUCCEEDS(cuCtxCreate(&own, nullptr, 0, 0));
+  CUdeviceptr block = pool_block(8 * kMiB);
+  Kernel().write(block, 1, nullptr);
+  free_pool_block(block);
+  stats();
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  SUCCEEDS(cuCtxDetach(own));
+  free_pool_block(pool_block(16 * kMiB));
+  SUCCEEDS(vrampool_free_unused(VRAMPOOL_DEVICE, 0));
+  CHECK(stats().reserved == 0);
+}
+
 }  // namespace
 
 #define CASE(name) {#name, name}
 
 int main(int count, char** arguments) {
-  return run_case(
-      count, arguments,
-      {CASE(free_waits_for_the_device), CASE(free_waits_beside_a_capture),
-       CASE(earlier_block_goes_to_the_driver), CASE(capture_outlasts_growth_and_trims),
-       CASE(graph_has_its_own_allocations), CASE(ordered_blocks_keep_their_order),
-       CASE(a_full_pool_makes_the_stream_wait_and_not_the_host),
-       CASE(ordered_blocks_move_on_beside_a_busy_stream), CASE(destroyed_context_returns_its_blocks),
-       CASE(reset_returns_its_blocks), CASE(bad_input_gets_the_drivers_codes),
-       CASE(queries_see_one_allocation), CASE(limit_is_the_size_of_the_card), CASE(unused_memory_makes_room),
-       CASE(threads_share_the_pool), CASE(work_wakes_a_sleeper_and_queries_do_not),
-       CASE(threads_work_while_another_sleeps), CASE(a_provider_wakes_a_sleeper_and_a_tool_does_not)});
+  return run_case(count, arguments,
+                  {CASE(free_waits_for_the_device),
+                   CASE(free_waits_beside_a_capture),
+                   CASE(earlier_block_goes_to_the_driver),
+                   CASE(capture_outlasts_growth_and_trims),
+                   CASE(graph_has_its_own_allocations),
+                   CASE(ordered_blocks_keep_their_order),
+                   CASE(a_full_pool_makes_the_stream_wait_and_not_the_host),
+                   CASE(ordered_blocks_move_on_beside_a_busy_stream),
+                   CASE(destroyed_context_returns_its_blocks),
+                   CASE(reset_returns_its_blocks),
+                   CASE(bad_input_gets_the_drivers_codes),
+                   CASE(queries_see_one_allocation),
+                   CASE(limit_is_the_size_of_the_card),
+                   CASE(unused_memory_makes_room),
+                   CASE(threads_share_the_pool),
+                   CASE(work_wakes_a_sleeper_and_queries_do_not),
+                   CASE(threads_work_while_another_sleeps),
+                   CASE(a_provider_wakes_a_sleeper_and_a_tool_does_not),
+                   CASE(a_late_start_beside_launches_can_sleep),
+                   CASE(what_a_network_card_has_stays_through_a_sleep),
+                   CASE(a_detached_context_is_left_alone)});
 }

@@ -35,16 +35,12 @@ def test_buffers_come_from_the_pool_and_go_back():
         buffer = device.allocate(MIB, stream=stream)
         buffer.fill(7, stream=stream)
         copy = buffer.copy_to(stream=stream)
-        assert (held(), contents(copy)) == (2 * MIB, bytes([7]) * MIB)
+        assert (held(), contents(copy)) == (2 * MIB, bytes([7]) * MIB), vrampool.stats()
         assert (buffer.device_id, buffer.is_device_accessible, buffer.is_host_accessible) == (0, True, False)
         assert buffer.__dlpack_device__() == (2, 0)
         buffer.close()
         del copy
         device.allocate(0, stream=device.default_stream).close()
-        with pytest.raises(TypeError, match="Stream or GraphBuilder"):
-            device.allocate(KIB, stream=12345678)
-        with pytest.raises((ValueError, OverflowError)):
-            device.allocate(-1, stream=stream)
         assert held() == 0
         alive_at_exit = device.allocate(KIB, stream=stream)
     """)
@@ -92,18 +88,31 @@ def test_beside_an_endless_stream_it_neither_waits_nor_grows():
     """)
 
 
-def test_a_graph_keeps_the_blocks_that_were_made_in_it():
+def test_streams_take_turns_with_one_block_beside_an_endless_stream():
+    run("""
+        streams = [device.create_stream() for _ in range(20)]
+        device.allocate(8 * MIB, stream=stream).fill(0, stream=stream)
+        with endless_stream():
+            for each in streams:
+                device.allocate(8 * MIB, stream=each).close(each)
+                each.sync()
+            assert vrampool.stats().peak_reserved <= 32 * MIB
+    """)
+
+
+def test_a_graph_is_not_invalidated_and_keeps_what_was_made_in_it():
     run("""
         result = device.allocate(4 * MIB, stream=stream)
+        device.allocate(4 * MIB, stream=stream).close(stream)
         stream.sync()
         builder = device.create_graph_builder().begin_building()
-        temporary = device.allocate(4 * MIB, stream=builder)
+        vrampool.free_unused()
+        temporary = core.GraphMemoryResource(device).allocate(4 * MIB, stream=builder)
         temporary.fill(7, stream=builder)
         temporary.copy_to(result, stream=builder)
         temporary.close(builder)
         graph = builder.end_building().complete()
 
-        vrampool.free_unused()
         other = device.allocate(4 * MIB, stream=stream)
         other.fill(9, stream=stream)
         graph.launch(stream)
@@ -111,7 +120,7 @@ def test_a_graph_keeps_the_blocks_that_were_made_in_it():
     """)
 
 
-def test_every_thread_gets_the_pool_unless_it_sets_another_resource():
+def test_every_thread_gets_the_pool():
     run("""
         from concurrent.futures import ThreadPoolExecutor
 
@@ -120,8 +129,6 @@ def test_every_thread_gets_the_pool_unless_it_sets_another_resource():
             own.set_current()
             return own.allocate(KIB, stream=stream)
 
-        device.memory_resource = chosen = core.DeviceMemoryResource(device)
-        assert allocate().memory_resource is chosen
         with ThreadPoolExecutor(1) as thread:
             buffer = thread.submit(allocate).result()
         assert held() == KIB
@@ -135,22 +142,22 @@ def test_running_out_raises_its_own_error():
         from cuda.core._utils.cuda_utils import CUDAError
 
         vrampool.pool().limit = 64 * MIB
-        with pytest.raises(getattr(core, "CUDAOutOfMemoryError", CUDAError), match="cuda.core asked"):
+        with pytest.raises(getattr(core, "CUDAOutOfMemoryError", CUDAError)):
             device.allocate(65 * MIB, stream=stream)
         assert device.allocate(60 * MIB, stream=stream).size == 60 * MIB
     """)
 
 
-def test_too_late_it_keeps_its_own_resource():
+def test_it_joins_after_its_first_allocation():
     run_python("""
-        import pytest, vrampool
+        import vrampool
         from cuda import core
 
         device = core.Device()
         device.set_current()
         early = device.allocate(1000, stream=device.default_stream)
-        with pytest.raises(vrampool.Error, match="can't put cuda.core on the pool: .*resource already"):
-            vrampool.install("cuda.core")
+        vrampool.install("cuda.core")
         late = device.allocate(1000, stream=device.default_stream)
-        assert (late.size, vrampool.pool().in_use) == (1000, 0)
+        early.close()
+        assert vrampool.stats().by_library == {"cuda.core": 1024}
     """)

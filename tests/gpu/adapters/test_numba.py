@@ -242,9 +242,18 @@ def test_close_gives_back_unused_memory_and_leaves_the_pool_working():
 
 
 def test_ipc_on_mapped_pages_with_no_watch_names_the_way_out():
-    run("""
+    code = """
         with pytest.raises(vrampool.Error, match="VRAMPOOL_MAPPING=slabs"):
             cuda.device_array(1000)[10:].get_ipc_handle()
+    """
+    run(code, VRAMPOOL_INTERCEPT="0")
+
+
+def test_its_memory_figures_stay_in_bounds_under_overflow():
+    run("""
+        vrampool.install(limit="64MiB", overflow="256MiB")
+        arrays = [cuda.device_array(32 * MIB, numpy.uint8) for _ in range(6)]
+        assert vrampool.stats().overflow > 0 == cuda.current_context().get_memory_info().free
     """)
 
 

@@ -19,7 +19,7 @@ extern "C" void drop(Vector* vector) { delete vector; }
 """
 # Each function returns an object that holds that many bytes, with a write to them queued.
 TAKERS = """
-import ctypes, os, time, vrampool
+import ctypes, os, vrampool
 from support import GIB, MIB
 vrampool.install("torch", "cupy", "numba", "cuda.core", "rmm")
 import cupy, numpy, rmm, torch
@@ -93,34 +93,6 @@ def test_six_libraries_share_the_same_memory(thrust_module):
     run(code, thrust_module)
 
 
-@pytest.mark.alone
-def test_jax_takes_its_turn_with_no_watch_too(thrust_module):
-    code = """
-        vrampool.install("jax")
-        import jax.numpy as jnp
-
-        def with_jax(size):
-            return jnp.ones(size // 4, jnp.float32).block_until_ready()
-
-        for take in (*takers, with_jax):
-            take(MIB)
-        torch.cuda.synchronize()
-        vrampool.free_unused()
-        idle = vrampool.device_memory()[0]
-
-        # Nothing here synchronises after a drop, which would do the pool's work for it.
-        used = []
-        for take in (*takers[:3], with_jax, *takers[3:], with_jax):
-            held = take(4 * GIB)
-            used.append((take.__name__, round((idle - vrampool.device_memory()[0]) / GIB, 3)))
-            del held
-            time.sleep(2)
-        print("GiB above the idle contexts:", used)
-        assert all(3.9 < size < 4.6 for _, size in used), used
-    """
-    run(code, thrust_module, VRAMPOOL_INTERCEPT="0")
-
-
 def test_neither_install_nor_an_import_starts_cuda():
     run_python(
         """
@@ -131,7 +103,6 @@ def test_neither_install_nor_an_import_starts_cuda():
         import jax, numba.cuda, rmm
 
         assert os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] == "cuda_async"
-        assert type(rmm.mr.get_per_device_resource(0)) is rmm.mr.CallbackMemoryResource
         assert numba.cuda.cudadrv.driver._memory_manager.__module__.startswith("vrampool")
         statuses = vrampool.install(*names)
         assert [statuses[name].state for name in names] == ["pooled"] * 4, statuses

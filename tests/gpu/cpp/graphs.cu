@@ -1,5 +1,4 @@
-// Captures that nobody announces. The stream is non-blocking, so the pool can learn of a capture only by
-// being handed the stream.
+// Captures on a non-blocking stream, in a program that only links the pool.
 #include <algorithm>
 #include <chrono>
 #include <thread>

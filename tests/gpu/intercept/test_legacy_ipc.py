@@ -89,3 +89,23 @@ def test_a_receiver_without_vrampool_gets_an_error():
 @needs("numba_cuda")
 def test_numba_shares_a_slice_that_spans_pages():
     run(SENDER + NUMBA_SHARES)
+
+
+@needs("cupy")
+def test_a_receiver_that_never_closes_keeps_no_array_from_reuse():
+    run("""
+        from support.children import Child
+        from support.legacy_ipc import open_and_read
+
+        watch()
+        import cupy
+
+        with Child() as child:
+            for value in range(20):
+                array = cupy.full(8 * MIB, value, "u1")
+                cupy.cuda.runtime.deviceSynchronize()
+                assert child(open_and_read, cupy.cuda.runtime.ipcGetMemHandle(array.data.ptr)) == value
+                assert vrampool.stats().immovable == {"another process": array.nbytes}
+                del array
+            assert vrampool.stats().peak_reserved <= 16 * MIB
+    """)

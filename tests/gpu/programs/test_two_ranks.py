@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from support import MIB
+from support.launching import launch
 
 RANK = Path(__file__).with_name("two_ranks.py")
 WAYS = ("ddp", "fsdp2", "pipeline", "captured_all_reduce")
@@ -69,3 +70,7 @@ def test_two_ranks_get_the_same_losses_in_no_more_memory(tmp_path):
         found = compare(*runs) if all(runs) else ["it did not finish"]
         faults += [f"{pooled}, {way}, rank {rank}: {fault}" for fault in found]
     assert not faults, "\n".join(faults)
+
+
+def test_a_drop_waits_for_a_collective_that_reads_the_tensor_and_not_for_a_posted_receive(tmp_path):
+    launch(sys.executable, Path(__file__).with_name("drop_beside_a_receive.py"), tmp_path)

@@ -50,9 +50,9 @@ def test_a_process_that_nothing_would_wake_refuses_to_sleep(tmp_path):
         import os
         vrampool.install("cupy")
         kept = vrampool.pool().allocate(MIB)
-        assert "not watched" in command("sleep", os.getpid()).stderr
+        assert "only the watch could wake it" in command("sleep", os.getpid()).stderr
     """
-    run(code, VRAMPOOL_NEIGHBOURS=tmp_path)
+    run(code, VRAMPOOL_NEIGHBOURS=tmp_path, VRAMPOOL_INTERCEPT=0)
 
 
 @pytest.mark.alone

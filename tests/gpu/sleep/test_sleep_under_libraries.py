@@ -203,3 +203,26 @@ def test_libraries_and_triton_compute_in_overflow_as_on_the_card():
         ones = torch.ones(256, 256, device="cuda")
         assert (ones @ ones).eq(256).all()
     """)
+
+
+@needs("torch", "cupy")
+def test_a_region_follows_its_task_in_every_library():
+    run("""
+        import asyncio, contextlib
+
+        watch()
+        import cupy, torch
+
+        async def make(name, pause):
+            with vrampool.region(name) if name else contextlib.nullcontext():
+                await asyncio.sleep(pause)
+                return torch.ones(MIB, device="cuda"), cupy.ones(MIB, "f4")
+
+        async def serve():
+            return await asyncio.gather(make("cache", 0.02), make("weights", 0.03), make(None, 0.01))
+
+        made = [*asyncio.run(serve()), (torch.ones(MIB, device="cuda"),)]
+        assert vrampool.stats().by_region == {"cache": 8 * MIB, "weights": 8 * MIB}
+        vrampool.sleep(discard="cache")
+        assert [[float(array[-1]) for array in arrays] for arrays in made] == [[0, 0], [1, 1], [1, 1], [1]]
+    """)

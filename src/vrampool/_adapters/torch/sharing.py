@@ -20,10 +20,9 @@ from vrampool._arrays.device_array import DeviceArray
 from vrampool._arrays.foreign_arrays import BYTE
 from vrampool._base.errors import BadValue
 from vrampool._base.layout import Layout
-from vrampool._sharing import borrower, lender, tickets, wire
+from vrampool._sharing import borrower, lender, tickets
 from vrampool._sharing.leases import Borrowed
 
-_IN_PICKLES = "vrampool._adapters.torch_sharing"
 # PyTorch's counter is named as a file, so servers may take it for text.
 _COUNTER_PREFIX = b"/vrampool_"
 # The sender's work is followed when the memory is opened, so there is no event to hand over.
@@ -37,7 +36,6 @@ _allocator: ctypes.CDLL | None = None  # none in a process that only receives
 class Handle(bytes):
     """Unpickling one prepares a receiver that never called install()."""
 
-    __module__ = _IN_PICKLES
     __slots__ = ()
 
     def __new__(cls, data: bytes) -> "Handle":
@@ -170,29 +168,3 @@ def rebuild_with_signs(rebuild: Callable[..., Any], arguments: Any, is_conj: boo
     torch._C._set_conj(tensor, is_conj)
     torch._C._set_neg(tensor, is_neg)
     return tensor
-
-
-def rebuild_tensor(
-    kind: type,
-    size: Any,
-    stride: tuple[int, ...],
-    offset: int,
-    ticket: wire.Ticket,
-    dtype: Any,
-    device: int,
-    requires_grad: bool,
-    is_conj: bool,
-    is_neg: bool,
-) -> Any:
-    """For a sender of version 0.1.0."""
-    torch.cuda.init()
-    borrowed = wire.borrow(ticket, device, functools.partial(_current_stream, device))
-    storage = _storage_over(borrowed, 0, ticket.size)
-    empty = torch.empty(0, dtype=dtype, device=storage.device)
-    tensor = rebuild_with_signs(empty.set_, (storage, offset, size, stride), is_conj, is_neg)
-    if kind is torch.nn.Parameter:
-        return torch.nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_(requires_grad)
-
-
-rebuild_tensor.__module__ = rebuild_with_signs.__module__ = _IN_PICKLES

@@ -215,6 +215,35 @@ def test_neither_side_waits_on_the_host_for_a_busy_stream(torch, child):
     assert child(sums, "unread") == [16]
 
 
+def read_late_and_drop(seconds):
+    import torch
+
+    side, (tensor,) = torch.cuda.Stream(), held.pop("unread")
+    copy = tensor + 0  # loading a kernel would wait for the device
+    torch.cuda.synchronize()
+    stall(torch, side, seconds)
+    with torch.cuda.stream(side):
+        torch.add(tensor, 0, out=copy)
+    held["copy"] = (copy,)
+
+
+def greatest_copied():
+    import torch
+
+    torch.cuda.synchronize()
+    return held["copy"][0].max().item()
+
+
+def test_a_drop_outlasts_the_reads_on_any_stream_whatever_else_is_kept(torch, child):
+    assert child(keep, "kept", torch.ones(8, device="cuda")) == [8]
+    for size, seconds in [(4096, 0.5), (4 * MIB, 2), (64 * MIB, 0.5), (64 * MIB, 12)]:
+        child(keep_unread, tensor := torch.ones(size // 4, device="cuda"))
+        child(read_late_and_drop, seconds)
+        tensor.fill_(2)
+        torch.cuda.synchronize()
+        assert child(greatest_copied) == 1, (size, seconds)
+
+
 def keep_unread(tensor):
     held["unread"] = (tensor,)
 

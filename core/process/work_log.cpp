@@ -1,0 +1,108 @@
+#include "process/work_log.hpp"
+
+#include "process/process.hpp"
+
+namespace vrampool::core {
+
+bool WorkEnds::has_finished() const {
+  return std::ranges::all_of(ends_, [](const auto& end) {
+    return DeviceScope(process.driver(), end->device), process.driver().has_finished(end->event);
+  });
+}
+
+void WorkEnds::wait() const {
+  for (const auto& end : ends_)
+    DeviceScope(process.driver(), end->device), process.driver().wait_on_host(end->event);
+}
+
+WorkLog::Reader::Reader(int device, Address start, size_t size) : device_(device) {
+  WorkLog& log = process.work_log;
+  std::lock_guard lock(log.mutex_);
+  bytes_ = log.readers_.emplace(start, size);
+  era_ = ++log.era_;
+  log.is_kept_ = true;
+}
+
+WorkLog::Reader::~Reader() {
+  if (process.is_forked()) return;
+  WorkLog& log = process.work_log;
+  std::lock_guard lock(log.mutex_);
+  log.readers_.erase(bytes_);
+  if (!log.readers_.empty()) return;
+  log.is_kept_ = false;
+  log.last_eras_.clear();
+  log.recorded_ = {};
+}
+
+WorkEnds WorkLog::Reader::until_now() const {
+  WorkLog& log = process.work_log;
+  log.let_go_of(std::nullopt);
+  WorkEnds found;
+  bool is_unplaced = !process.is_watched();
+  {
+    std::lock_guard lock(log.mutex_);
+    std::ranges::copy_if(log.recorded_.ends_, std::back_inserter(found.ends_),
+                         [&](const auto& end) { return end->era >= era_; });
+    is_unplaced |= log.era_of_unplaced_ >= era_;
+  }
+  if (!is_unplaced) return found;
+  DeviceScope scope(process.driver(), device_);
+  OwnedEvent event(process.driver(), process.captures().record_device_event());
+  if (!event) refuse_wait();
+  found.ends_.push_back(std::make_shared<WorkEnds::End>(WorkEnds::End{device_, std::move(event), era_}));
+  return found;
+}
+
+bool WorkLog::is_kept_for_any(std::span<const Address> addresses) {
+  std::lock_guard lock(mutex_);
+  return std::ranges::any_of(addresses, [&](Address address) {
+    auto next = readers_.upper_bound(address);
+    return next != readers_.begin() && address - std::prev(next)->first < std::prev(next)->second;
+  });
+}
+
+void WorkLog::note(std::optional<Stream> stream) noexcept {
+  std::lock_guard lock(mutex_);
+  if (readers_.empty()) return;
+  try {
+    Driver& driver = process.driver();
+    bool may_be_capturing = process.captures().may_be_open();
+    if (stream && may_be_capturing && is_capturing({*stream, StreamRef::Life::passing}, driver)) return;
+    // A later call could not name a default stream of this thread or context, nor one that joins a capture.
+    bool is_fleeting = driver.notice_context() != 0 || stream == kPerThreadStream || may_be_capturing;
+    if (!stream)
+      era_of_unplaced_ = era_;
+    else if (is_fleeting)
+      record_end({*stream, driver.current_device()}, era_);
+    else
+      last_eras_[{*stream, driver.current_device()}] = era_;
+  } catch (const std::exception&) {
+    era_of_unplaced_ = era_;
+  }
+}
+
+void WorkLog::let_go_of(std::optional<Stream> stream) noexcept {
+  if (!is_kept()) return;
+  std::lock_guard lock(mutex_);
+  std::erase_if(last_eras_, [&](const auto& entry) {
+    return (!stream || entry.first.stream == *stream) && (record_end(entry.first, entry.second), true);
+  });
+}
+
+void WorkLog::record_end(OnDevice place, uint64_t era) noexcept try {
+  Driver& driver = process.driver();
+  DeviceScope scope(driver, place.device);
+  if (meets_capture(place.stream, driver)) refuse_wait();
+  if (driver.is_idle(place.stream)) return;
+  OwnedEvent event(driver, driver.record_event(place.stream));
+  auto& ends = recorded_.ends_;
+  if (ends.size() >= crowded_at_) {
+    std::erase_if(ends, [&](const auto& end) { return driver.has_finished(end->event); });
+    crowded_at_ = 2 * ends.size() + 16;
+  }
+  ends.push_back(std::make_shared<WorkEnds::End>(WorkEnds::End{place.device, std::move(event), era}));
+} catch (const std::exception&) {
+  era_of_unplaced_ = std::max(era_of_unplaced_, era);
+}
+
+}  // namespace vrampool::core

@@ -1,5 +1,0 @@
-"""The name under which pickles of `Stats` find their dicts, in every version."""
-
-from vrampool._pool.stats import FrozenBytes
-
-__all__ = ["FrozenBytes"]
