@@ -20,8 +20,9 @@ export SKBUILD_CMAKE_DEFINE := $(if $(SKBUILD_CMAKE_DEFINE),$(SKBUILD_CMAKE_DEFI
 demo: $(VENV)/vrampool.stamp
 	@$(call with_packages,$(call folder_of,$(VENV_PYTHON),purelib)) $(PYTHON) examples/demo.py
 
+# One worker more than there are cores, since many tests wait for a timeout.
 test: $(VENV)/extra-test.stamp
-	$(WITH_TOOLS) $(VENV_PYTHON) -m pytest -n logical --maxprocesses 8 --dist loadfile $(ARGS)
+	$(WITH_TOOLS) $(VENV_PYTHON) -m pytest -n $$(($$(nproc) + 1)) --maxprocesses 8 --dist loadfile $(ARGS)
 
 lint: $(VENV)/extra-lint.stamp
 	$(WITH_TOOLS) ruff check .

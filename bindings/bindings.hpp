@@ -72,8 +72,8 @@ inline StreamRef stream_of(std::optional<Stream> handle, bool lasting = false) {
 inline nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
 // A name from C need not be UTF-8.
-inline nb::object as_text(const std::string& name) {
-  return as_bytes(name).attr("decode")("utf-8", "backslashreplace");
+inline nb::str as_text(const std::string& name) {
+  return nb::borrow<nb::str>(as_bytes(name).attr("decode")("utf-8", "backslashreplace"));
 }
 
 std::string find_line(bool may_take_gil);

@@ -80,9 +80,9 @@ void bind_neighbours(nb::module_& parent) {
       .def("listen", [](Call& call) { return Call::listen({&call, 1}, Milliseconds(100)); }, WithoutGil());
 
   module.def("join", join_neighbours, "share"_a, "sleep_when_idle"_a.none(), WithoutGil());
-  module.def("folder", []() -> nb::object {
+  module.def("folder", [] {
     std::optional<std::string> path = environment::neighbours_folder();
-    return path ? as_text(*path) : nb::none();
+    return path ? std::optional(as_text(*path)) : std::nullopt;
   });
   module.def("check_folder", [](bool may_create) { Folder::open(may_create); });
   module.def("survey", survey_all, WithoutGil());

@@ -24,6 +24,9 @@ def pytest_configure(config):
         del os.environ[name]
     os.environ["VRAMPOOL_BACKEND"] = "cuda" if on_gpu else "simulated"
     os.environ["VRAMPOOL_SIMULATED_DEVICES"] = "2"
+    # A thousand processes start. Each would compile the tests again, and start threads for NumPy.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # So that no test talks to the user's own programs, or to those of a test that runs beside it.
     folder = tempfile.mkdtemp(prefix="vrampool-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

@@ -34,7 +34,7 @@ add_library(stand_in SHARED ${stand_in_sources} core/base/environment.cpp core/b
             core/driver/simulated/simulated_card.cpp
             core/driver/simulated/simulated_memory.cpp core/driver/simulated/simulated_streams.cpp)
 set_up_core(stand_in)
-set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1 UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
+set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1 UNITY_BUILD_MODE BATCH UNITY_BUILD_BATCH_SIZE 0
                       CXX_VISIBILITY_PRESET hidden)
 target_link_options(stand_in PRIVATE LINKER:-Bsymbolic
                     "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/tests/cpp/stand_in/exports.map")

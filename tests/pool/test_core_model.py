@@ -9,11 +9,8 @@ from support.building import TESTS, output_of
 
 CORE = TESTS.parent / "core"
 COMPILER = os.environ.get("CXX", "c++")
-POOL_FOLDERS = ["base", "driver", "driver/simulated", "space", "order", "supply", "observe", "pool", "sleep"]
-SOURCES = [
-    TESTS / "cpp/model/main.cpp",
-    *(source for folder in POOL_FOLDERS for source in (CORE / folder).glob("*.cpp")),
-]
+# Each is compiled as one file. The largest come first.
+UNITS = [["pool", "sleep"], ["supply", "space"], ["driver", "driver/simulated", "base"], ["order", "observe"]]
 SEEDS = 40
 # By the model's own rules, pages of up to 8 and 20 MiB stand for those of up to 32 and 64 MiB.
 EVERY_PAGE = {
@@ -26,57 +23,89 @@ EVERY_PAGE = {
     "a huge page remade for a large block",
 }
 
-# The file, the check, what takes its place, and how the model then complains.
+# The file, the check, what takes its place, and how the model then complains. All are built in, and a variable
+# says which one is out.
 SAFETY_CHECKS = {
     "a recorded stream delays reuse": (
         "freeing.cpp",
         "  add_user(block, stream, seen);\n  note",
-        "  note",
+        "if (!{out}) {check}",
         "in no order",
     ),
     "a recorded stream has to finish": (
         "uses.cpp",
         "driver_.has_finished(*markers.front().event)",
-        "true",
+        "({out} || {check})",
         "in no order",
     ),
     "a stream waits for the streams that it skips": (
         "reclaimer.cpp",
         "setting_.driver.wait_on_stream(stream, *event)",
-        "(void)event",
+        "({out} ? void() : {check})",
         "in no order",
     ),
-    "a fence has to finish": ("fences.cpp", "driver_.has_finished(event)", "event != 0", "in no order"),
+    "a fence has to finish": (
+        "fences.cpp",
+        "driver_.has_finished(event)",
+        "({out} || {check})",
+        "in no order",
+    ),
     "a stream waits for what it takes over": (
         "reclaimer.cpp",
         "setting_.driver.wait_on_stream(stream, event)",
-        "(void)event",
+        "({out} ? void() : {check})",
         "in no order",
     ),
     "a vouched free has to finish": (
         "lanes.cpp",
         "driver_.has_finished(*one.last_free)",
-        "true",
+        "({out} || {check})",
         "in no order",
     ),
-    "a graph keeps its memory": ("lanes.cpp", "capture->graph_is_gone", "capture != nullptr", "handed out"),
+    "a graph keeps its memory": ("lanes.cpp", "capture->graph_is_gone", "({out} || {check})", "handed out"),
     "no fence during a capture": (
         "captures.cpp",
         "return !open_.empty() ||",
-        "return false; return",
+        "if ({out}) return false; {check}",
         "invalid",
     ),
     "a block returns to its own stream": (
         "reclaimer.cpp",
         "if (uses.bytes() == 0) return;",
-        "return;",
+        "if ({out}) return; {check}",
         "without bound",
     ),
-    "no page twice in a block": ("aliases.cpp", "one.end() > next.start", "one.end() == next.size", "twice"),
-    "a sleep waits for work": ("moves.cpp", "!move.pool->await_work(*move.region, deadline)", "false", ""),
-    "a wake restores the bytes": ("moves.cpp", "if (batch.backup)\n", "if (false)\n", "bytes changed"),
-    "aliases forget a page that goes": ("page_supply.cpp", "aliases_.forget(pages);", "", "books differ"),
+    "no page twice in a block": ("aliases.cpp", "one.end() > next.start", "(!{out} && {check})", "twice"),
+    "a sleep waits for work": (
+        "moves.cpp",
+        "!move.pool->await_work(*move.region, deadline)",
+        "!{out} && {check}",
+        "",
+    ),
+    "a wake restores the bytes": ("moves.cpp", "if (batch.backup)\n", "if (!{out}) {check}", "bytes changed"),
+    "aliases forget a page that goes": (
+        "page_supply.cpp",
+        "aliases_.forget(pages);",
+        "if (!{out}) {check}",
+        "books differ",
+    ),
 }
+IS_OUT = """
+#include <cstdlib>
+static bool is_out(int check) {
+  static const char* const chosen = std::getenv("CHECK_TAKEN_OUT");
+  return chosen && std::atoi(chosen) == check;
+}
+"""
+
+
+def with_switches(source):
+    text = source.read_text()
+    for number, (name, check, switched, _) in enumerate(SAFETY_CHECKS.values()):
+        if name == source.name:
+            assert text.count(check) == 1, check
+            text = text.replace(check, switched.format(out=f"is_out({number})", check=check))
+    return f'#line 1 "{source}"\n{text}'
 
 
 def compiled(source, folder):
@@ -86,37 +115,37 @@ def compiled(source, folder):
     return target
 
 
-def linked(objects, folder):
-    output_of(COMPILER, *objects.values(), "-pthread", "-o", folder / "model")
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder, sources = tmp_path_factory.mktemp("model"), [TESTS / "cpp/model/main.cpp"]
+    for unit in UNITS:
+        files = sorted(file for name in unit for file in (CORE / name).glob("*.cpp"))
+        sources.append(folder / f"{unit[0]}.cpp")
+        sources[-1].write_text(IS_OUT + "".join(map(with_switches, files)))
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        objects = list(threads.map(lambda source: compiled(source, folder), sources))
+    output_of(COMPILER, *objects, "-pthread", "-o", folder / "model")
     return folder / "model"
 
 
-@pytest.fixture(scope="module")
-def objects(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("objects")
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        return dict(threads.map(lambda source: (source.name, compiled(source, folder)), SOURCES))
-
-
-def test_random_programs_agree_with_the_model(objects, tmp_path):
-    verdict, *sights = output_of(linked(objects, tmp_path), "sound", SEEDS).splitlines()
+def test_random_programs_agree_with_the_model(model):
+    verdict, *sights = output_of(model, "sound", SEEDS).splitlines()
     assert verdict.startswith("passed")
     assert set(sights) == EVERY_PAGE
 
 
-def test_nothing_waits_for_an_endless_stream_or_grows_beside_it(objects, tmp_path):
-    assert output_of(linked(objects, tmp_path), "endless", 10).startswith("passed")
+def test_nothing_waits_for_an_endless_stream_or_grows_beside_it(model):
+    assert output_of(model, "endless", 10).startswith("passed")
 
 
 @pytest.mark.parametrize("fault", ["driver_error", "driver_shortage", "host_shortage"])
-def test_any_call_may_fail_once_or_for_good(objects, tmp_path, fault):
-    verdict, *sights = output_of(linked(objects, tmp_path), fault, 4).splitlines()
+def test_any_call_may_fail_once_or_for_good(model, fault):
+    verdict, *sights = output_of(model, fault, 4).splitlines()
     assert int(verdict.removeprefix("passed, with ").split()[0]) > 400
     assert set(sights) == EVERY_PAGE
 
 
-def test_sleep_spill_and_overflow_lose_no_byte_whichever_call_fails(objects, tmp_path):
-    model = linked(objects, tmp_path)
+def test_sleep_spill_and_overflow_lose_no_byte_whichever_call_fails(model):
     assert set(output_of(model, "sleep", 10).splitlines()[1:]) == {
         "a block came back",
         "a block was freed off the card",
@@ -130,13 +159,11 @@ def test_sleep_spill_and_overflow_lose_no_byte_whichever_call_fails(objects, tmp
 
 
 @pytest.mark.parametrize("check", SAFETY_CHECKS)
-def test_the_model_notices_a_missing_check(objects, tmp_path, check):
-    name, original, stand_in, complaint = SAFETY_CHECKS[check]
-    text = next(CORE.rglob(name)).read_text()
-    assert text.count(original) == 1
-    (tmp_path / name).write_text(text.replace(original, stand_in))
-    model = linked(objects | {name: compiled(tmp_path / name, tmp_path)}, tmp_path)
+def test_the_model_notices_a_missing_check(model, check):
+    name, *_, complaint = SAFETY_CHECKS[check]
     case = "endless" if complaint == "without bound" else "sleep" if name == "moves.cpp" else "sound"
-    result = subprocess.run([model, case, str(10 * SEEDS)], capture_output=True, text=True, timeout=200)
+    variables = os.environ | {"CHECK_TAKEN_OUT": str(list(SAFETY_CHECKS).index(check))}
+    command = [model, case, str(10 * SEEDS)]
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=200)
     assert result.returncode == 1
     assert complaint in result.stdout

@@ -17,7 +17,7 @@ def cap_at(torch, size):
 def assert_books_agree(torch):
     segments, stats, pool = torch.cuda.memory_snapshot(), torch.cuda.memory_stats(), vrampool.stats()
     reserved = sum(segment["total_size"] for segment in segments)
-    assert reserved == torch.cuda.memory_reserved() == pool.reserved + pool.outside.get("torch", 0)
+    assert reserved == torch.cuda.memory_reserved() == pool.reserved + sum(pool.outside.values())
     assert sum(segment["allocated_size"] for segment in segments) == torch.cuda.memory_allocated()
     # PyTorch itself does not count an expandable segment.
     assert sum(not segment["is_expandable"] for segment in segments) == stats["segment.all.current"]

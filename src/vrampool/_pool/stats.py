@@ -7,9 +7,9 @@ from typing import NoReturn
 from vrampool import _core
 from vrampool._base.tables import Row, as_html, as_text, largest_first
 
-# For each library, how many bytes it holds on a device beside the pool, also from before the watch began.
-outside_counters: dict[str, Callable[[int], int]] = {}
-outside_pinned_counters: dict[str, Callable[[int], int]] = {}
+# For a library that had memory before the watch began: from the kind, the device and the bytes that the watch has
+# counted, to all that it holds beside the pool.
+late_joiners: dict[str, Callable[[_core.Kind, int, int], int]] = {}
 
 
 class FrozenBytes(dict[str, int]):
@@ -75,7 +75,6 @@ class Stats:
 
 def count_outside(kind: _core.Kind, device: int) -> dict[str, int]:
     counts = _core.outside(kind, device)
-    counters = {"device": outside_counters, "pinned": outside_pinned_counters}.get(kind.name, {})
-    for library, count in list(counters.items()):
-        counts[library] = max(counts.get(library, 0), count(device))
+    for library, count in list(late_joiners.items()):
+        counts[library] = count(kind, device, counts.get(library, 0))
     return {library: nbytes for library, nbytes in counts.items() if nbytes}

@@ -156,6 +156,7 @@ def test_captures_in_a_context_stay_valid_and_keep_their_memory(contexts):
         assert pool.free_unused().pending >= 64 * MIB
     with other.current():
         call("cuStreamEndCapture", blocking, ctypes.byref(graph := ctypes.c_void_p()))
+        call("cuGraphDestroy", graph)
         assert pool.free_unused().reserved == 0
 
         call("cuStreamBeginCapture_v2", handed, 0)

@@ -9,7 +9,6 @@ from vrampool import _core
 from vrampool._adapters import require_version
 from vrampool._adapters.torch import build, earlier, settings, sharing
 from vrampool._base.errors import Error
-from vrampool._pool import stats
 
 _load = functools.cache(build.load)
 _is_swapped = False
@@ -34,14 +33,10 @@ def hook() -> tuple[str, str]:
     global _is_swapped
     library = _load()
     library.vrampool_torch_install.restype = ctypes.c_char_p
-    library.vrampool_torch_outside_bytes.restype = ctypes.c_size_t
-    library.vrampool_torch_outside_pinned_bytes.restype = ctypes.c_size_t
     library.vrampool_torch_keep.restype = ctypes.c_void_p
     if failure := library.vrampool_torch_install(ctypes.c_void_p(_core.torch_hooks())):
         raise Error(f"its allocator could not be replaced: {failure.decode(errors='replace')}")
     _is_swapped = True
-    stats.outside_counters["torch"] = library.vrampool_torch_outside_bytes
-    stats.outside_pinned_counters["torch"] = lambda device: library.vrampool_torch_outside_pinned_bytes()
     _core.add_provider(
         _core.Cost.workspace,
         lambda device: torch.cuda.is_initialized() and torch._C._cuda_clearCublasWorkspaces(),
@@ -51,6 +46,7 @@ def hook() -> tuple[str, str]:
     # Warnings come last, since the program may have made them errors.
     settings.watch()
     if torch.cuda.is_initialized():
+        earlier.count_its_memory(library)
         earlier.adopt_graph_trees(library)
         earlier.check_history()
     return "pooled", "its tensors come from the pool"

@@ -6,7 +6,23 @@ from typing import Any
 
 import torch
 
+from vrampool import _core
 from vrampool._adapters import statuses
+from vrampool._pool import stats
+
+
+def count_its_memory(library: ctypes.CDLL) -> None:
+    """Its own figure also covers a MemPool with the user's allocator, which the watch has under another name."""
+    on_device, pinned = library.vrampool_torch_outside_bytes, library.vrampool_torch_outside_pinned_bytes
+    on_device.restype = pinned.restype = ctypes.c_size_t
+
+    def held(kind: _core.Kind, device: int) -> int:
+        return int(on_device(device) if kind is _core.Kind.device else pinned() * (kind is _core.Kind.pinned))
+
+    earlier = {(kind, n): held(kind, n) for kind in _core.Kind for n in range(torch.cuda.device_count())}
+    stats.late_joiners["torch"] = lambda kind, device, watched: max(
+        watched, min(held(kind, device), watched + earlier[kind, device])
+    )
 
 
 def check_history() -> None:

@@ -148,7 +148,7 @@ def test_a_users_allocator_stays_outside_but_under_pytorchs_cap_and_a_pool_may_l
     vrampool.pool().limit = "800MiB"
     with torch.cuda.use_mem_pool(own):
         outside = take(torch, 400 * MIB)
-    assert (vrampool.stats().in_use, vrampool.stats().outside) == (0, {"torch": 400 * MIB})
+    assert (vrampool.stats().in_use, list(vrampool.stats().outside.values())) == (0, [400 * MIB])
     assert_books_agree(torch)
     with pytest.raises(torch.OutOfMemoryError):
         take(torch, 700 * MIB)
