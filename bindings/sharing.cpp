@@ -72,6 +72,10 @@ void bind_sharing(nb::module_& module) {
     if (!found) return std::nullopt;
     return PoolName{found->pool->setting().kind, found->pool->setting().device};
   });
+  module.def("owner_at", [](Address inside) {
+    auto found = process.find(inside, Match::inside);
+    return found ? std::optional(as_text(process.owners.name(found->block.owner))) : std::nullopt;
+  });
   module.def("is_whole_block", [](Address start, size_t size) -> std::optional<bool> {
     auto found = process.find(start, Match::inside);
     if (!found || found->pool->setting().kind != Kind::device) return std::nullopt;

@@ -7,7 +7,28 @@
 namespace vrampool::python {
 namespace {
 
-PyTypeObject* entry_type = nullptr;
+// A copy of the context may outlive the `with` block, and another task may end that, as one does for a
+// generator. So the variable is never put back: its value ends.
+struct Visit {
+  regions::Entry entry;
+  std::shared_ptr<Visit> outer;
+  std::atomic<bool> has_ended = false;
+};
+using VisitPtr = std::shared_ptr<Visit>;
+
+const VisitPtr& innermost_open(const VisitPtr& visit) {
+  return visit && visit->has_ended ? innermost_open(visit->outer) : visit;
+}
+
+struct TaskRegion {
+  VisitPtr visit;
+
+  TaskRegion(const std::optional<std::string>& name, const TaskRegion* outer)
+      : visit(new Visit{regions::enter(name ? process.region_named(*name) : 0),
+                        outer ? innermost_open(outer->visit) : nullptr}) {}
+};
+
+PyTypeObject* region_type = nullptr;
 
 // A context keeps its variables in a tree of these, which never changes once it is made.
 bool is_of_tree(PyTypeObject* type) {
@@ -17,8 +38,9 @@ bool is_of_tree(PyTypeObject* type) {
 // The collector's way through a container touches no count of references.
 int search(PyObject* object, void* found) {
   PyTypeObject* type = Py_TYPE(object);
-  if (type != entry_type) return is_of_tree(type) ? type->tp_traverse(object, search, found) : 0;
-  *static_cast<regions::Entry*>(found) = *nb::inst_ptr<regions::Entry>(object);
+  if (type != region_type) return is_of_tree(type) ? type->tp_traverse(object, search, found) : 0;
+  if (const VisitPtr& open = innermost_open(nb::inst_ptr<TaskRegion>(object)->visit))
+    *static_cast<regions::Entry*>(found) = open->entry;
   return 1;
 }
 
@@ -34,12 +56,12 @@ regions::Entry find_for_this_task() {
 }  // namespace
 
 void bind_task_region(nb::module_& module) {
-  entry_type = reinterpret_cast<PyTypeObject*>(nb::class_<regions::Entry>(module, "RegionEntry").ptr());
+  auto type = nb::class_<TaskRegion>(module, "TaskRegion")
+                  .def(nb::init<const std::optional<std::string>&, const TaskRegion*>(), "name"_a.none(),
+                       "outer"_a.none())
+                  .def("end", [](TaskRegion& region) { region.visit->has_ended = true; });
+  region_type = reinterpret_cast<PyTypeObject*>(type.ptr());
   regions::find_for_this_task = find_for_this_task;
-  module.def(
-      "enter_region",
-      [](std::optional<std::string> name) { return regions::enter(name ? process.region_named(*name) : 0); },
-      "name"_a.none());
 }
 
 }  // namespace vrampool::python

@@ -49,7 +49,7 @@ std::optional<CUresult> take_from_pool(Allocation wanted, StreamRef stream, CUde
     return {};
   }
   // It may be a segment of some library's cache, whose first array has the same address.
-  if (wanted.source == Source::pool && !wanted.asker->is_chosen) pool.set_subdivided(wanted.start, true);
+  if (wanted.source == Source::pool) pool.set_subdivided(wanted.start, true);
   books().add(wanted);
   *start = wanted.start;
   return CUDA_SUCCESS;

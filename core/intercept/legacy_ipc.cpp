@@ -65,11 +65,12 @@ std::shared_ptr<Borrower> borrower_from(uint64_t sender) {
   return by_sender[sender] = Borrower::start(connect_to(std::to_string(sender)), [] {});
 }
 
-// A library's cache reuses a freed array whoever has its segment open. But the driver keeps the bytes of a
-// plain allocation, and only a receiver that never closes would keep them for good.
+// These two libraries' own caches reuse a freed array, whoever has its segment open. Any other block keeps
+// its bytes until the receiver closes, as the driver's do, unless that is a receiver that never closes.
 bool is_reused_once_freed(const SeenBlock& block, const Call& call) {
-  Owner owner = block.pool->block_at(block.start, Match::start).value().owner;
-  return !process.owners.waits_by_itself[owner] || asker_of(call).caches_handles;
+  const std::string& owner =
+      process.owners.name(block.pool->block_at(block.start, Match::start).value().owner);
+  return owner == "torch" || owner == "cupy" || asker_of(call).caches_handles;
 }
 
 CUresult get_handle(Call& call, CUipcMemHandle* handle, CUdeviceptr address) {

@@ -61,26 +61,32 @@ void clear_up_after(CUcontext context) {
   });
 }
 
-// `has_ended` comes after the call.
-CUresult end_context(Call& call, CUcontext context, const std::function<bool()>& has_ended) {
-  SeparatePtr known;
-  if (process.has_driver()) {
-    reports::before_ending_context();
-    for (const SeparatePtr& one : contexts_of(process.driver()).separate())
-      if (one->handle == context) known = one;
-  }
-  auto end = [&] { return call.pass_on() == CUDA_SUCCESS && has_ended(); };
-  if (known ? known->end_by(end) : end()) clear_up_after(context);
-  return call.pass_on_once();
+// `is_gone` comes after the call.
+bool end_context(Call& call, CUcontext context, const std::function<bool()>& is_gone = [] { return true; }) {
+  auto end = [&] { return call.pass_on() == CUDA_SUCCESS && is_gone(); };
+  if (!process.has_driver()) return end();
+  reports::before_ending_context();
+  for (const SeparatePtr& known : contexts_of(process.driver()).separate())
+    if (known->handle == context) return known->end_by(end);
+  return end();
 }
 
 CUresult destroy_context(Call& call, CUcontext context) {
-  return end_context(call, context, [] { return true; });
+  if (end_context(call, context)) clear_up_after(context);
+  return call.pass_on_once();
 }
 
 // PyCUDA's way. It takes the current context, which ends if nobody else has attached to it.
 CUresult detach_context(Call& call, CUcontext context) {
-  return end_context(call, context, [&] { return current_context() != context; });
+  if (end_context(call, context, [&] { return current_context() != context; })) clear_up_after(context);
+  return call.pass_on_once();
+}
+
+// The pool takes one for separate if it first met it during a capture. Its memory is the primary context's.
+CUresult destroy_green_context(Call& call, CUgreenCtx green) {
+  if (CUcontext context = nullptr; cu().CtxFromGreenCtx(&context, green) == CUDA_SUCCESS)
+    end_context(call, context);
+  return call.pass_on_once();
 }
 
 bool is_active(CUdevice device) {
@@ -173,6 +179,7 @@ Hooks lifetime_hooks() {
           {"cuCtxDestroy", to<destroy_context>},
           {"cuCtxDestroy_v2", to<destroy_context>},
           {"cuCtxDetach", to<detach_context>},
+          {"cuGreenCtxDestroy", to<destroy_green_context>},
           {"cuDevicePrimaryCtxReset", to<reset_primary>},
           {"cuDevicePrimaryCtxReset_v2", to<reset_primary>},
           {"cuDevicePrimaryCtxRelease", to<release_primary>},

@@ -168,11 +168,13 @@ std::optional<SeenBlock> block_off_card(Address address) {
 
 std::optional<SeenBlock> block_holding(Address address) {
   if (!process.has_driver() || !may_use_pools()) return std::nullopt;
-  if (auto own = books().pooled_at(address))
-    return SeenBlock{own->start, own->size, &process.pool(Kind::device, own->device)};
+  if (auto own = books().pooled_at(address)) {
+    Pool& pool = process.pool(Kind::device, own->device);
+    if (pool.setting().maps_pages || !own->asker->is_chosen) return SeenBlock{own->start, own->size, &pool};
+  }
   if (auto opened = opened_block_holding(address)) return opened;
   if (auto absent = block_off_card(address)) return absent;
-  // An adapter's blocks on slabs keep the driver's answers, which agree with the driver's handles.
+  // A named library's blocks on slabs keep the driver's answers, which agree with the driver's handles.
   int device = -1;
   uint64_t has_legacy_handle = 0;
   CUpointer_attribute which[] = {CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,

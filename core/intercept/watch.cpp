@@ -88,7 +88,6 @@ void place_hooks() {
 }
 
 std::string try_once() {
-  cu();  // with no driver there is nothing to watch, and this says so
   static const auto& obstacle = *new std::string([] {
     try {
       return place_hooks(), std::string();

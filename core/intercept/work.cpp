@@ -76,8 +76,9 @@ CUresult prepare_graph(Call& call, Word, Word, Word, Word, Word, Word) {
 
 // No function of the driver that is listed below takes more arguments than its hook.
 template <size_t kPosition>
-CUresult queue_on_argument(Call& call, Word a, Word b, Word c, Word d, Word e, Word f) {
-  auto handle = reinterpret_cast<CUstream>(std::array{a, b, c, d, e, f}[kPosition]);
+CUresult queue_on_argument(Call& call, Word a, Word b, Word c, Word d, Word e, Word f, Word g, Word h,
+                           Word i) {
+  auto handle = reinterpret_cast<CUstream>(std::array{a, b, c, d, e, f, g, h, i}[kPosition]);
   return queue(call, call.stream(handle), [&] { return call.pass_on(); });
 }
 
@@ -122,18 +123,27 @@ Hooks work_hooks() {
       {"cuStreamWriteValue32", "cuStreamWriteValue32_v2", "cuStreamWriteValue64", "cuStreamWriteValue64_v2",
        "cuStreamBatchMemOp", "cuStreamBatchMemOp_v2"});
   add(to<queue_on_argument<1>>, {"cuMemcpy2DAsync_v2", "cuMemcpy3DAsync_v2", "cuMemcpy3DPeerAsync"});
+  add(to<queue_on_argument<2>>, {"cuMemcpy3DWithAttributesAsync"});
   add(to<queue_on_argument<3>, 16>,
       {"cuMemcpyAsync", "cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuMemcpyDtoDAsync_v2",
-       "cuMemsetD8Async", "cuMemsetD16Async", "cuMemsetD32Async"});
+       "cuMemcpy3DBatchAsync_v2", "cuMemsetD8Async", "cuMemsetD16Async", "cuMemsetD32Async"});
+  add(to<queue_on_argument<4>, 16>,
+      {"cuMemcpyWithAttributesAsync", "cuMemcpy3DBatchAsync", "cuMemcpyHtoAAsync_v2", "cuMemcpyAtoHAsync_v2",
+       "cuMemBatchDecompressAsync"});
   add(to<queue_on_argument<5>>,
       {"cuMemcpyPeerAsync", "cuMemsetD2D8Async", "cuMemsetD2D16Async", "cuMemsetD2D32Async"});
-  add(to<queue_on_default, 24>,
-      {"cuMemcpy", "cuMemcpyHtoD_v2", "cuMemcpyDtoH_v2", "cuMemcpyDtoD_v2", "cuMemcpyPeer", "cuMemcpy2D_v2",
-       "cuMemcpy2DUnaligned_v2", "cuMemcpy3D_v2", "cuMemsetD8_v2", "cuMemsetD16_v2", "cuMemsetD32_v2"});
-  add(to<queue_anywhere, 160>,
-      {"cuMemcpy*", "cuMemset*", "cuMemBatchDecompressAsync_*", "cuFabricCpy*", "cuLaunch_*", "cuLaunchGrid*",
-       "cuLaunchKernel*", "cuLaunchCooperativeKernel*", "cuGraphLaunch_*", "cuStreamWriteValue*",
-       "cuStreamBatchMemOp_*"});
+  add(to<queue_on_argument<7>>, {"cuMemcpyBatchAsync_v2"});
+  add(to<queue_on_argument<8>>, {"cuMemcpyBatchAsync"});
+  add(to<queue_on_default, 40>,
+      {"cuMemcpy",        "cuMemcpyHtoD_v2", "cuMemcpyDtoH_v2",        "cuMemcpyDtoD_v2",
+       "cuMemcpyPeer",    "cuMemcpy2D_v2",   "cuMemcpy2DUnaligned_v2", "cuMemcpy3D_v2",
+       "cuMemcpy3DPeer",  "cuMemcpyAtoA_v2", "cuMemcpyAtoD_v2",        "cuMemcpyAtoH_v2",
+       "cuMemcpyDtoA_v2", "cuMemcpyHtoA_v2", "cuMemsetD8_v2",          "cuMemsetD16_v2",
+       "cuMemsetD32_v2",  "cuMemsetD2D8_v2", "cuMemsetD2D16_v2",       "cuMemsetD2D32_v2"});
+  // Those from before CUDA 4, and any that are newer than the lists above.
+  add(to<queue_anywhere, 96>, {"cuMemcpy*", "cuMemset*", "cuMemBatchDecompressAsync_*", "cuFabricCpy*",
+                               "cuLaunch_*", "cuLaunchGrid*", "cuLaunchKernel*", "cuLaunchCooperativeKernel*",
+                               "cuGraphLaunch_*", "cuStreamWriteValue*", "cuStreamBatchMemOp_*"});
   add(to<use, 96>, {"cuTensorMap*",
                     "cuStreamWaitValue*",
                     "cuTexObjectCreate_*",

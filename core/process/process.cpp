@@ -38,8 +38,10 @@ Driver& Process::driver() {
                 "this process was forked after its parent began to use the GPU, so it can't use it. Start it "
                 "with the 'spawn' or 'forkserver' method");
   handle_forks();
+  std::string obstacle = start_watch();
   std::lock_guard lock(mutex_);
   if (!driver_) {
+    watch_obstacle_ = obstacle;
     std::unique_ptr<Driver> driver = open_driver();
     captures_ = std::make_unique<Captures>(*driver);
     has_one_device_ = driver->device_count() == 1;
@@ -48,17 +50,18 @@ Driver& Process::driver() {
   return *driver_;
 }
 
-// The simulated device reports its calls by itself.
-std::string Process::try_watching(bool is_simulated) {
+std::string Process::start_watch() {
+  if (has_driver()) return watch_obstacle_;
+  bool has_hooks = !is_simulated();  // the simulated device reports its calls by itself
+  // With no lock held, since under `vrampool run` the loading of the driver leads back here.
+  if (has_hooks) check_cuda_driver();
   if (!environment::allows_watch()) return "VRAMPOOL_INTERCEPT=0 is set";
-  std::string obstacle = is_simulated ? "" : place_hooks();
+  std::string obstacle = has_hooks ? place_hooks() : "";
   if (static std::atomic<bool> has_warned = false; !obstacle.empty() && !has_warned.exchange(true))
     warn("the watch can't start, so the pool can't sleep, and serves only libraries with a hook: " +
          obstacle);
   return obstacle;
 }
-
-std::string Process::start_watch() { return has_driver() ? watch_obstacle_ : try_watching(is_simulated()); }
 
 void Process::require_watch(const std::string& words) {
   if (std::string obstacle = start_watch(); !obstacle.empty())
@@ -66,9 +69,7 @@ void Process::require_watch(const std::string& words) {
 }
 
 std::unique_ptr<Driver> Process::open_driver() {
-  bool is_simulated = simulated_ || environment::wants_simulated_device();
-  watch_obstacle_ = try_watching(is_simulated);
-  if (!is_simulated) return open_cuda_driver(watch_obstacle_);
+  if (!simulated_ && !environment::wants_simulated_device()) return open_cuda_driver(watch_obstacle_);
   return std::make_unique<SimulatedDriver>(environment::simulated_devices(), environment::simulated_memory(),
                                            environment::simulated_cards());
 }

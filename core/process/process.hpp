@@ -136,7 +136,6 @@ class Process {
   PoolSetting setting_for(Kind kind, int device);
   void connect_peers(Pool& pool);
   std::unique_ptr<Driver> open_driver();
-  static std::string try_watching(bool is_simulated);
   static size_t reclaim(int device, size_t bytes, Cost dearest);
   static std::string find_line(bool may_take_gil);
   static void warn(const std::string& text);

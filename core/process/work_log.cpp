@@ -19,6 +19,7 @@ WorkLog::Reader::Reader(int device, Address start, size_t size) : device_(device
   WorkLog& log = process.work_log;
   std::lock_guard lock(log.mutex_);
   bytes_ = log.readers_.emplace(start, size);
+  log.longest_read_ = std::max(log.longest_read_, size);
   era_ = ++log.era_;
   log.is_kept_ = true;
 }
@@ -56,8 +57,9 @@ WorkEnds WorkLog::Reader::until_now() const {
 bool WorkLog::is_kept_for_any(std::span<const Address> addresses) {
   std::lock_guard lock(mutex_);
   return std::ranges::any_of(addresses, [&](Address address) {
-    auto next = readers_.upper_bound(address);
-    return next != readers_.begin() && address - std::prev(next)->first < std::prev(next)->second;
+    return std::any_of(readers_.lower_bound(address - std::min(address, longest_read_)),
+                       readers_.upper_bound(address),
+                       [&](auto bytes) { return address - bytes.first < bytes.second; });
   });
 }
 

@@ -66,7 +66,7 @@ class WorkLog {
   std::multimap<Address, size_t> readers_;
   std::map<OnDevice, uint64_t> last_eras_;
   WorkEnds recorded_;
-  size_t crowded_at_ = 0;
+  size_t crowded_at_ = 0, longest_read_ = 0;
 };
 
 }  // namespace vrampool::core

@@ -67,7 +67,7 @@ void Borrower::open(Lease& lease, const Ticket& ticket, int device, Stream strea
     }
     std::lock_guard lock(mutex_);
     if (has_lost_its_lender_) {
-      pages.forget_unused();
+      pages.forget_all();
       throw Hangup();
     }
     lease.use_ = pages.begin_use(run);
@@ -145,7 +145,6 @@ Borrower::Lease::~Lease() {
   if (pages_) {
     std::lock_guard lock(borrower_->mutex_);
     pages_->end_use(use_);
-    if (borrower_->has_lost_its_lender_) pages_->forget_unused(use_);
   }
   borrower_->tell({Verb::give_back, 0, {number_}});
 }
@@ -193,7 +192,7 @@ void Borrower::listen() {
 void Borrower::part() noexcept {
   std::lock_guard lock(mutex_);
   has_lost_its_lender_ = true;
-  for (auto& [device, pages] : pages_) pages.forget_unused();
+  for (auto& [device, pages] : pages_) pages.forget_all();
   for (const auto& [name, event] : std::exchange(events_, {}))
     attempt_on(name.first, [&](Driver& driver) { driver.destroy_event(event); });
 }

@@ -45,6 +45,9 @@ auto ImportedPages::begin_use(const std::vector<PageName>& run) -> Use {
 void ImportedPages::end_use(const Use& use) noexcept {
   --use.window->users;
   for (Place& place : std::span(use.window->places).subspan(use.first, use.count)) --place.users;
+  // The window goes with its last page, which can only be the last of these.
+  for (size_t position = use.first; position < use.first + use.count; ++position)
+    if (PageKey key = use.window->places[position].page.key; pages_.at(key).is_given_up) forget(key);
 }
 
 auto ImportedPages::find(const std::vector<PageName>& run) const -> std::optional<Use> {
@@ -116,6 +119,7 @@ void ImportedPages::unmap(Windows::iterator window, size_t position) {
 void ImportedPages::forget(PageKey key) {
   auto found = pages_.find(key);
   if (found == pages_.end()) return;
+  found->second.is_given_up = true;
   auto& places = found->second.places;
   for (size_t index = places.size(); index-- > 0;) {
     auto [window, position] = places[index];
@@ -132,14 +136,8 @@ void ImportedPages::forget(std::span<const PageKey> keys) noexcept {
   for (PageKey key : keys) forget(key);
 }
 
-void ImportedPages::forget_unused() noexcept {
+void ImportedPages::forget_all() noexcept {
   for (auto next = pages_.begin(); next != pages_.end();) forget(next++->first);
-}
-
-void ImportedPages::forget_unused(const Use& ended) noexcept {
-  // The window goes with its last page, which can only be the last of these.
-  for (size_t position = ended.first; position < ended.first + ended.count; ++position)
-    forget(ended.window->places[position].page.key);
 }
 
 }  // namespace vrampool::core

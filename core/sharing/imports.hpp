@@ -44,7 +44,7 @@ class ImportedPages {
 
   explicit ImportedPages(int device);
   ImportedPages(const ImportedPages&) = delete;
-  ~ImportedPages() { forget_unused(); }
+  ~ImportedPages() { forget_all(); }
 
   bool has(PageKey key) const { return pages_.contains(key); }
   void import(PageName page, int descriptor);
@@ -52,10 +52,9 @@ class ImportedPages {
   Use begin_use(const std::vector<PageName>& run);
   // The caller has waited for the work that used them.
   void end_use(const Use& use) noexcept;
-  // These leave alone what is in use.
+  // Their owner has given these up, or all. What is in use goes when that ends.
   void forget(std::span<const PageKey> keys) noexcept;
-  void forget_unused() noexcept;
-  void forget_unused(const Use& ended) noexcept;
+  void forget_all() noexcept;
 
  private:
   // Windows overlap, and runs that never repeat would pile them up. So there is a most for each page.
@@ -64,6 +63,7 @@ class ImportedPages {
   struct Page {
     PageHandle handle;
     std::vector<std::pair<Windows::iterator, size_t>> places;  // oldest first
+    bool is_given_up = false;
   };
 
   std::optional<Use> find(const std::vector<PageName>& run) const;

@@ -26,7 +26,6 @@ class Plugin(WorkerPlugin):  # type: ignore[misc]
     """
 
     name = "vrampool"  # so that registering again replaces it
-    _share = False  # for a plugin that a client of an earlier version has pickled
 
     def __init__(self, limit: Size | None = None, share: bool = False) -> None:
         # Refused here, or it would stop every worker that joins later.

@@ -186,23 +186,27 @@ assert vrampool.pool().allocate("8MiB").nbytes == 8 << 20
     run_python(STARTS_CUDA + code, **on_stand_in, **fakes)
 
 
-@pytest.mark.parametrize("owner", ["a cache", "cuMemAlloc"])
+@pytest.mark.parametrize("owner", ["cupy", "cuMemAlloc"])
 def test_a_receiver_that_never_closes_keeps_only_a_plain_allocation_from_reuse(on_stand_in, owner):
     code = f"""
 from support.children import Child
-from support.legacy_ipc import open_and_read
+from support.legacy_ipc import close_all, mapped_by_the_stand_in, open_and_read
 vrampool.install(everything=True)
 start()
+cupy = vrampool._core.owner("cupy")
 with Child() as child:
     for value in range(1, 5):
-        buffer = vrampool.pool().allocate(8 << 20, stream=0) if {owner == "a cache"} else None
+        buffer = vrampool.Buffer(vrampool.pool()._native, 8 << 20, 0, cupy) if {owner == "cupy"} else None
         block = ctypes.c_void_p(buffer.ptr) if buffer else take(8 << 20)
         assert cuda.cuMemsetD8Async(block, value, ctypes.c_size_t(1), None) == cuda.cuCtxSynchronize() == 0
         assert cuda.cuIpcGetMemHandle(handle := ctypes.create_string_buffer(64), block) == 0
         assert child(open_and_read, handle.raw) == value
         assert vrampool.sleep().immovable == {{"another process": 8 << 20}} and vrampool.stats().asleep == 0
         buffer.free() if buffer else cuda.cuMemFree_v2(block)
-    assert vrampool.stats().peak_reserved == {(8 if owner == "a cache" else 32) << 20}, vrampool.stats()
+    assert vrampool.stats().peak_reserved == {(8 if owner == "cupy" else 32) << 20}, vrampool.stats()
+    vrampool.free_unused()
+    child(close_all)
+    assert vrampool.free_unused().reserved == child(mapped_by_the_stand_in) == 0
 """
     run_python(STARTS_CUDA + code, **on_stand_in)
 

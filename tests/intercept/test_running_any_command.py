@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from support import stand_in
-from support.building import TESTS, output_of
+from support.building import EXAMPLES, NO_PYTHON_OUTPUT, TESTS, flags, output_of
 
 from vrampool._run import preloading
 
@@ -119,3 +119,9 @@ def test_dlopen_still_searches_its_callers_own_path(tmp_path):
     stand_in.build(tmp_path / "own/libown.so", [], "-shared")
     program = stand_in.build(tmp_path / "program", [source], "-ldl", "-Wl,-rpath,$ORIGIN/own")
     assert output_of(program, LD_PRELOAD=str(preloading._LIBRARY)) == ""
+
+
+def test_a_program_that_links_the_pool_and_not_the_driver_runs(run, tmp_path):
+    program = stand_in.build(tmp_path / "linked", [EXAMPLES / "no_python.cpp"], *flags())
+    result = run(program)
+    assert (result.returncode, result.stdout) == (0, NO_PYTHON_OUTPUT), result.stderr

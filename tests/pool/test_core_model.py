@@ -23,8 +23,8 @@ EVERY_PAGE = {
     "a huge page remade for a large block",
 }
 
-# The file, the check, what takes its place, and how the model then complains. All are built in, and a variable
-# says which one is out.
+# The file, the check, what takes its place, and how the model then complains. All are built in, and a
+# variable says which one is out.
 SAFETY_CHECKS = {
     "a recorded stream delays reuse": (
         "freeing.cpp",

@@ -50,6 +50,33 @@ def test_tasks_that_overlap_each_keep_their_own(library):
     assert region_of_a_block(library) is None
 
 
+def test_it_ends_with_its_block_for_a_task_that_lives_on_and_for_a_generators_consumer(library):
+    async def later(may_begin):
+        await may_begin.wait()
+        return region_of_a_block(library)
+
+    async def tokens(closed):
+        try:
+            with vrampool.region("cache"):
+                yield
+        finally:
+            closed.set()
+
+    async def serve():
+        may_begin, closed = asyncio.Event(), asyncio.Event()
+        with vrampool.region("outer"):
+            with vrampool.region("cache"):
+                task = asyncio.create_task(later(may_begin))
+            may_begin.set()
+            assert await task == "outer"
+        async for _ in tokens(closed):
+            break  # another task closes it
+        await closed.wait()
+        assert region_of_a_block(library) is None
+
+    asyncio.run(serve())
+
+
 def test_it_is_found_among_any_number_of_variables_and_not_in_an_outer_context(library):
     with vrampool.region("outer"):
         for number in range(2000):

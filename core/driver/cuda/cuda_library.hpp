@@ -129,6 +129,7 @@ class CudaLibrary {
   VRAMPOOL_CUDA(CtxGetFlags, 7000);
   VRAMPOOL_CUDA(CtxSetFlags, 12010);
   VRAMPOOL_CUDA(CtxGetId, 12000);
+  VRAMPOOL_CUDA(CtxFromGreenCtx, 12040);
   VRAMPOOL_CUDA(CtxGetApiVersion, 3020);
   VRAMPOOL_CUDA(CtxPushCurrent, 4000);
   VRAMPOOL_CUDA(CtxPopCurrent, 4000);

@@ -54,7 +54,6 @@ class SimulatedDriver final : public Driver {
   void unlock_pages(Address start) override;
   void prefetch(Address start, size_t size, int location, Stream stream) override;
   void advise(Address start, size_t size, Advice advice, int location) override;
-  // Nothing but vrampool allocates on this device, so its default pool is always empty.
 
   Stream create_stream() override;
   void destroy_stream(Stream stream) override;

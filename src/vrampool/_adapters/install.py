@@ -68,10 +68,11 @@ def install(
         _core.overflow_devices(_as_text(overflow))
     with contextlib.suppress(Error):  # with no driver, each library's status says so
         _core.start_watch()
+    if everything:
+        _core.pool_everything()
     for library in named:
         _require_working(library, _hook(library))
     if everything:
-        _core.pool_everything()
         _statuses["driver"] = Status("pooled", "any library's device allocations come from the pool")
     for library in () if libraries else LIBRARIES:
         _offer(library)

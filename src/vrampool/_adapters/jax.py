@@ -28,7 +28,6 @@ def is_hooked() -> bool:
 
 def hook() -> tuple[str, str]:
     global _is_hooked
-    _core.pool_library("jax")
     if not xla_bridge._plugins_registered:
         for name, value in ((_ALLOCATOR, "cuda_async"), (_PREALLOCATE, "false")):
             os.environ[name] = os.environ.get(name) or value

@@ -1,6 +1,7 @@
 """Making arrays from a pool, and telling it about any library's arrays."""
 
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
@@ -51,8 +52,15 @@ def record_stream(array: Any, stream: Any) -> None:
     """Says that the array is also used on this stream, so that its free waits for the work queued there."""
     handle = None if stream is None else handle_of(stream)
     address = block_address(array)
-    if not address or _core.record_stream(address, handle):
+    if not address or _core.record_stream(address, handle) or _is_freed_after_all_work(address):
         return
     raise BadValue(
         f"the memory at {address:#x} is not a live block of vrampool. Was the array made before install()?"
     )
+
+
+def _is_freed_after_all_work(address: int) -> bool:
+    """RMM's default resource calls cudaFree. Its pools would reuse the bytes unseen."""
+    mr: Any = sys.modules.get("rmm.mr")
+    is_default = mr and mr.get_current_device_resource_type() is mr.CudaMemoryResource
+    return bool(is_default) and _core.owner_at(address) == "rmm"

@@ -11,17 +11,17 @@ from vrampool._pool.pools import stats
 from vrampool._pool.stats import Stats
 
 # The core finds its value by type: see bindings/interpreter/task_region.cpp.
-_entered: ContextVar[_core.RegionEntry | None] = ContextVar("vrampool region", default=None)
+_entered: ContextVar[_core.TaskRegion | None] = ContextVar("vrampool region", default=None)
 
 
 @contextlib.contextmanager
 def _inside(name: str | None) -> Iterator[None]:
-    before = _entered.get()
+    entered = _core.TaskRegion(name, _entered.get())
     try:
-        _entered.set(_core.enter_region(name))
+        _entered.set(entered)
         yield
     finally:
-        _entered.set(before)
+        entered.end()
 
 
 def outside_regions() -> contextlib.AbstractContextManager[None]:

@@ -7,8 +7,8 @@ from typing import NoReturn
 from vrampool import _core
 from vrampool._base.tables import Row, as_html, as_text, largest_first
 
-# For a library that had memory before the watch began: from the kind, the device and the bytes that the watch has
-# counted, to all that it holds beside the pool.
+# For a library that had memory before the watch began: from the kind, the device and the bytes that the
+# watch has counted, to all that it holds beside the pool.
 late_joiners: dict[str, Callable[[_core.Kind, int, int], int]] = {}
 
 

@@ -126,6 +126,8 @@ CUresult cuCtxDestroy_v2(CUcontext handle) {
 
 CUresult cuCtxDetach(CUcontext handle) { return cuCtxDestroy_v2(handle); }
 
+CUresult cuCtxFromGreenCtx(CUcontext*, CUgreenCtx) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 CUresult cuCtxPushCurrent_v2(CUcontext handle) {
   return call([&] {
     require(handle);

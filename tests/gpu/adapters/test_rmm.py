@@ -101,6 +101,8 @@ def test_a_pool_of_rmms_own_lies_within_ours():
         rmm.reinitialize(pool_allocator=True, initial_pool_size=16 * MIB)
         buffer = rmm.DeviceBuffer.to_device(b"own")
         assert (buffer.tobytes(), held()) == (b"own", 16 * MIB)
+        with pytest.raises(ValueError, match="not a live block"):
+            vrampool.record_stream(buffer, 0)
     """)
 
 

@@ -42,8 +42,8 @@ class Context:
             made_by("cuCtxPopCurrent_v2")
         elif kind == "green":
             call("cuDeviceGetDevResource", 0, every_sm := ctypes.create_string_buffer(1024), 1)
-            green = made_by("cuGreenCtxCreate", made_by("cuDevResourceGenerateDesc", every_sm, 1), 0, 1)
-            self.handle = made_by("cuCtxFromGreenCtx", green)
+            self.green = made_by("cuGreenCtxCreate", made_by("cuDevResourceGenerateDesc", every_sm, 1), 0, 1)
+            self.handle = made_by("cuCtxFromGreenCtx", self.green)
         else:
             self.handle = made_by("cuDevicePrimaryCtxRetain", 0)
         with self.current():
@@ -142,6 +142,18 @@ def test_the_pool_outlives_contexts_that_are_destroyed_at_work(contexts):
         kept.free()
         on_host.free()
     assert (pool.free_unused().reserved, pinned.free_unused().reserved) == (0, 0)
+
+
+def test_the_pool_outlives_a_green_context(contexts):
+    green, primary = contexts("green", "primary")
+    with green.current():
+        green.write((kept := vrampool.pool().allocate(MIB, LEGACY)).ptr, 5, LEGACY)
+        green.synchronize()
+    call("cuGreenCtxDestroy", green.green)
+    with primary.current():
+        assert first_word(kept) == 5
+        kept.free()
+        assert vrampool.free_unused().reserved == 0
 
 
 def test_captures_in_a_context_stay_valid_and_keep_their_memory(contexts):

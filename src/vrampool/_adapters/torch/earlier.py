@@ -12,7 +12,7 @@ from vrampool._pool import stats
 
 
 def count_its_memory(library: ctypes.CDLL) -> None:
-    """Its own figure also covers a MemPool with the user's allocator, which the watch has under another name."""
+    """Its own figure covers a MemPool with the user's allocator too, which the watch counts apart."""
     on_device, pinned = library.vrampool_torch_outside_bytes, library.vrampool_torch_outside_pinned_bytes
     on_device.restype = pinned.restype = ctypes.c_size_t
 
