@@ -62,13 +62,14 @@ class Stubs<hook, kStubs> {
       return std::array{stub<kIndex>...};
     }(std::make_index_sequence<kStubs>());
     if (bound_ == kStubs) refuse("the driver has more functions of one kind than vrampool has hooks for");
-    targets_[bound_] = {slot, is_per_thread};
+    targets_[bound_].is_per_thread = is_per_thread;
+    targets_[bound_].slot = slot;
     return reinterpret_cast<void*>(stubs[bound_++]);
   }
 
  private:
   struct Target {
-    void* const* slot;
+    std::atomic<void* const*> slot;
     bool is_per_thread;
   };
 
@@ -79,8 +80,9 @@ class Stubs<hook, kStubs> {
 
   // Whatever fails on our side, the driver has the last word.
   [[gnu::noinline]] static CUresult run(const Target& target, const void* caller, Arguments... arguments) {
+    void* const* slot = target.slot.load(std::memory_order_acquire);
     auto pass_on = [&] {
-      void* real = __atomic_load_n(target.slot, __ATOMIC_RELAXED);
+      void* real = __atomic_load_n(slot, __ATOMIC_RELAXED);
       return reinterpret_cast<CUresult (*)(Arguments...)>(real)(arguments...);
     };
     if (OwnCall::is_under_way() || process.is_forked()) return pass_on();

@@ -61,3 +61,10 @@ def test_doctor_finds_the_gpu_and_pools_the_libraries():
         r"cupy \S+ +pooled",
     ):
         assert re.search(f"^{row}", output, re.MULTILINE), output
+
+
+def test_the_table_has_pytorchs_peak_though_the_program_has_asked_for_its_figures(tmp_path):
+    (script := tmp_path / "asks.py").write_text(
+        "import torch; torch.empty(1 << 28, device='cuda'); torch.cuda.memory_allocated()"
+    )
+    assert "torch 1.00 GiB" in python("-m", "vrampool", "run", script).stderr
