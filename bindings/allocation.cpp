@@ -18,13 +18,6 @@ class Allocation {
     if (!freed_ || users_ > 0) release_quietly();  // Ctrl-C may have kept a borrower from giving it back
   }
 
-  // Host memory waits for its own stream too, which can so have its event at the free. The watch tells the
-  // pool if the stream dies first.
-  void expect_stream(Stream handle) {
-    if (handle == kLegacyStream || process.is_watched())
-      pool_->record_stream(start_, {handle, StreamRef::Life::outlasting}, Match::start);
-  }
-
   Address start() const {
     if (freed_) refuse("this buffer was freed already");
     return start_;
@@ -115,7 +108,6 @@ void bind_allocation(nb::module_& module) {
       .def_prop_ro("_is_freed", &Allocation::is_freed)
       .def("_free", &Allocation::free, "stream"_a.none())
       .def("_free_finished", &Allocation::free_finished)
-      .def("_expect_stream", &Allocation::expect_stream)
       .def("_borrow", &Allocation::borrow)
       .def("_give_back", &Allocation::give_back);
   module.def("fence_ahead", [](PoolName pool) { pool->fence_ahead(); }, WithoutGil());

@@ -4,6 +4,7 @@
 #include <nanobind/stl/unique_ptr.h>
 
 #include "bindings.hpp"
+#include "process/mark.hpp"
 #include "sharing/borrower.hpp"
 #include "sharing/lender.hpp"
 #include "sharing/sockets.hpp"
@@ -55,9 +56,6 @@ void bind_borrower(nb::module_& module) {
       .def("waive", [](Borrower& borrower, const TicketWords& ticket) { borrower.waive(ticket_of(ticket)); })
       .def_prop_ro("has_lost_its_lender", &Borrower::has_lost_its_lender);
 
-  nb::class_<WorkEnds>(module, "WorkEnds")
-      .def("has_finished", &WorkEnds::has_finished)
-      .def("wait", &WorkEnds::wait, WithoutGil());
   nb::class_<WorkLog::Reader>(module, "LaterWork")
       .def(nb::init<int, Address, size_t>())
       .def("until_now", &WorkLog::Reader::until_now);
@@ -86,6 +84,7 @@ void bind_sharing(nb::module_& module) {
     auto found = process.find(inside, Match::inside);
     return found && found->pool->setting().maps_pages;
   });
+  module.def("connect_to", connect_to);
   module.def("socket_file_of", socket_file_of);
   module.def("sweep_socket_files", sweep_socket_files, WithoutGil());
   bind_lender(module);

@@ -1,8 +1,8 @@
 // Streams, events, copies and captures, for the Python side to order its own work with.
 #include "bindings.hpp"
+#include "process/mark.hpp"
 #include "transfer/access_order.hpp"
 #include "transfer/copy.hpp"
-#include "transfer/mark.hpp"
 
 namespace vrampool::python {
 void bind_streams(nb::module_& module) {
@@ -85,8 +85,6 @@ void bind_streams(nb::module_& module) {
   });
   module.def("captures_seen", [] { return process.captures().seen_ever(); });
   module.def("capture_is_open", [] { return process.capture_is_open(); });
-  module.def("notice_capture",
-             [](Stream stream) { process.captures().notice(stream_of(stream), process.current_device()); });
 }
 
 }  // namespace vrampool::python

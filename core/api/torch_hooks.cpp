@@ -6,8 +6,9 @@ namespace vrampool::core {
 namespace {
 
 Address address_of(void* pointer) { return reinterpret_cast<Address>(pointer); }
-StreamRef ref_of(TorchStream stream, StreamRef::Life otherwise = StreamRef::Life::passing) {
-  return {address_of(stream.handle), stream.lasting ? StreamRef::Life::lasting : otherwise, stream.device};
+StreamRef ref_of(TorchStream stream) {
+  return {address_of(stream.handle), stream.lasting ? StreamRef::Life::lasting : StreamRef::Life::passing,
+          stream.device};
 }
 TorchBlock for_torch(const Pool& pool, Block block) {
   return {reinterpret_cast<void*>(block.start), block.size,
@@ -75,16 +76,13 @@ class Hooks final : public TorchHooks {
   }
 
   bool record_stream(void* address, bool may_be_inside, TorchStream stream) override {
-    // PyTorch's own allocators record an event on the stream at the free, so programs keep it till then.
-    auto life = may_be_inside ? StreamRef::Life::passing : StreamRef::Life::outlasting;
-    return process.record_stream(address_of(address), ref_of(stream, life), match_for(may_be_inside));
+    return process.record_stream(address_of(address), ref_of(stream), match_for(may_be_inside));
   }
 
   bool record_pinned(void* block, void* address, TorchStream stream) override {
     Pool* pool = existing_pool(kPinnedPool);
     if (!pool) return false;
-    if (pool->record_stream(address_of(block), ref_of(stream, StreamRef::Life::outlasting), Match::start))
-      return true;
+    if (pool->record_stream(address_of(block), ref_of(stream), Match::start)) return true;
     // Another library's array, or a tensor over part of one. Pageable memory is spared the search.
     return process.locate(address_of(address)).kind == Kind::pinned &&
            pool->record_stream(address_of(address), ref_of(stream), Match::inside);
@@ -144,16 +142,11 @@ class Hooks final : public TorchHooks {
   }
 
   void add_cache(void (*empty)()) override { process.pressure.add(*new Cache(empty)); }
-  void open_to(int device, int reader) override { process.pool(Kind::device, device).open_to(reader); }
   bool is_idle(int device) override { return process.pool(Kind::device, device).is_idle(); }
   bool capture_is_open() override { return process.capture_is_open(); }
-  void announce_capture(TorchStream stream, int device) override {
-    process.announce_capture(ref_of(stream), device);
-  }
   void notice_capture(TorchStream stream, int device) override {
     process.captures().notice(ref_of(stream), device);
   }
-  void withdraw_capture(void* stream) override { process.captures().withdraw(address_of(stream)); }
 
  private:
   static Pool* existing_pool(int device) {

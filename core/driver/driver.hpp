@@ -170,8 +170,6 @@ class Driver {
   virtual uint64_t capture_id(Stream stream) = 0;
   // True while a stream that synchronises with the legacy stream is capturing.
   virtual bool blocking_stream_is_capturing() = 0;
-  // The same for every context of every device, since each has a legacy stream of its own.
-  virtual bool any_blocking_stream_is_capturing() = 0;
   // Calls back, on any thread, once the graph being captured and all its executables are destroyed.
   virtual void when_graph_is_gone(Stream capturing, std::function<void()> callback) = 0;
 };

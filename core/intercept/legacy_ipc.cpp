@@ -62,7 +62,9 @@ std::shared_ptr<Borrower> borrower_from(uint64_t sender) {
   std::lock_guard lock(mutex);
   std::erase_if(by_sender, [](const auto& entry) { return entry.second->has_lost_its_lender(); });
   if (by_sender.contains(sender)) return by_sender[sender];
-  return by_sender[sender] = Borrower::start(connect_to(std::to_string(sender)), [] {});
+  int connected = connect_to(std::to_string(sender));
+  if (connected < 0) throw Hangup();
+  return by_sender[sender] = Borrower::start(connected, [] {});
 }
 
 // These two libraries' own caches reuse a freed array, whoever has its segment open. Any other block keeps

@@ -4,19 +4,6 @@
 
 namespace vrampool::core {
 
-void Captures::announce(StreamRef stream, int device) {
-  std::lock_guard lock(mutex_);
-  announced_.push_back({stream, device, std::this_thread::get_id()});
-  alert_ = true;
-  ++seen_ever_;
-}
-
-void Captures::withdraw(Stream stream) {
-  std::lock_guard lock(mutex_);
-  std::erase_if(announced_,
-                [&](const Announcement& announcement) { return announcement.stream.handle == stream; });
-}
-
 void Captures::begin_watched(Stream stream, int device, uintptr_t context,
                              const std::function<bool()>& begin) {
   auto capture = std::make_shared<Capture>();
@@ -75,19 +62,14 @@ void Captures::await_those_of_other_threads() {
   }
 }
 
-std::shared_ptr<Capture> Captures::notice(StreamRef stream, int device) {
-  std::lock_guard lock(mutex_);
-  return find_or_join(stream, device);
-}
-
 CaptureList Captures::open() {
   std::lock_guard lock(mutex_);
   drop_ended();
-  for (const Announcement& announcement : announced_) find_or_join(announcement.stream, announcement.device);
   return open_;
 }
 
-std::shared_ptr<Capture> Captures::find_or_join(StreamRef stream, int device) {
+std::shared_ptr<Capture> Captures::notice(StreamRef stream, int device) {
+  std::lock_guard lock(mutex_);
   if (stream.handle <= kLegacyStream || !driver_.is_capturing(stream.handle)) return nullptr;
   DeviceScope scope(driver_, device);
   uint64_t id = driver_.capture_id(stream.handle);
@@ -100,41 +82,23 @@ std::shared_ptr<Capture> Captures::find_or_join(StreamRef stream, int device) {
   capture->first_stream = stream.handle;
   open_.reserve(open_.size() + 1);
   driver_.when_graph_is_gone(stream.handle, [capture] { capture->graph_is_gone = true; });
-  bool can_witness = stream.life == StreamRef::Life::lasting && stream.handle != kPerThreadStream;
-  capture->witness = can_witness ? stream.handle : driver_.create_stream();
+  capture->witness = driver_.create_stream();
   open_.push_back(capture);
   alert_ = true;
   ++seen_ever_;
-  if (can_witness) return capture;
   // A fork and a join with nothing between them add no node to the graph.
   order_streams(driver_, stream.handle, capture->witness);
   order_streams(driver_, capture->witness, stream.handle);
   return capture;
 }
 
-bool Captures::any_is_open() {
-  drop_ended();
-  return !open_.empty() || !announced_.empty() || driver_.any_blocking_stream_is_capturing();
-}
-
 void Captures::drop_ended() {
   std::erase_if(open_, [&](const std::shared_ptr<Capture>& capture) {
     if (capture->is_watched()) return false;
     DeviceScope scope(driver_, capture->device);
-    if (driver_.is_capturing(capture->witness)) {
-      // A lasting stream may be in its next capture by now. 0 is one that is invalidated, but still open.
-      uint64_t id = driver_.capture_id(capture->witness);
-      return id != 0 && id != capture->id;
-    }
-    if (capture->witness != capture->first_stream) driver_.destroy_stream(capture->witness);
+    if (driver_.is_capturing(capture->witness)) return false;
+    driver_.destroy_stream(capture->witness);
     return true;
-  });
-  // PyTorch never withdraws a capture that failed. Once the capture was seen, or its thread has come back
-  // to us, a stream that is not capturing is done with it.
-  std::erase_if(announced_, [&](Announcement& announcement) {
-    bool capturing = driver_.is_capturing(announcement.stream.handle);
-    announcement.was_due |= capturing || announcement.thread == std::this_thread::get_id();
-    return announcement.was_due && !capturing;
   });
   update_alert();
 }

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <atomic>
-#include <map>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -18,7 +17,7 @@ struct Capture {
   uint64_t id = 0;
   int device = 0;
   Stream first_stream = 0;
-  // Tells when the capture ends, and can't die under us: a lasting stream in it, or our own, joined to it.
+  // Tells when the capture ends, and can't die under us: a stream of our own, joined to it.
   Stream witness = 0;
   std::atomic<bool> graph_is_gone = false;
   // Where the driver's calls are watched, it needs no witness. These two tell whose it is.
@@ -29,20 +28,12 @@ struct Capture {
 };
 using CaptureList = std::vector<std::shared_ptr<Capture>>;
 
-[[noreturn]] inline void refuse_wait() {
-  throw Error(VRAMPOOL_DRIVER_ERROR, "can't wait for the GPU while a graph is being captured");
-}
-
 class Captures {
  public:
   explicit Captures(Driver& driver) : driver_(driver) {}
 
-  // False only if no capture is known or announced.
+  // False only if no capture is known.
   bool may_be_open() const { return alert_.load(std::memory_order_relaxed); }
-
-  // This thread is about to begin a capture on the stream, which stays alive until withdraw().
-  void announce(StreamRef stream, int device);
-  void withdraw(Stream stream);
 
   // For the watch on the driver's calls. Each makes the program's own call, while no fence can begin.
   // `begin` says whether it succeeded.
@@ -52,18 +43,17 @@ class Captures {
   // A library that traces a few calls has done so in a moment, and then memory can move again.
   void await_those_of_other_threads();
 
-  // The capture that the stream is in, if any.
+  // The capture that the stream is in, if any. This is how one gets known that the watch did not see begin.
   std::shared_ptr<Capture> notice(StreamRef stream, int device);
   CaptureList open();
   uint64_t seen_ever() const { return seen_ever_; }
-  bool has_seen_any() const { return seen_ever_ > 0; }
 
-  // Runs the action unless a capture is open or about to be, and keeps announcements waiting meanwhile.
-  // Needs a DeviceScope.
+  // Runs the action unless a capture is open, and none that is watched begins meanwhile. Needs a DeviceScope.
   template <class Action>
   bool unless_open(Action action) {
     std::lock_guard lock(mutex_);
-    if (any_is_open()) return false;
+    drop_ended();
+    if (!open_.empty() || driver_.blocking_stream_is_capturing()) return false;
     action();
     return true;
   }
@@ -76,23 +66,13 @@ class Captures {
   }
 
  private:
-  struct Announcement {
-    StreamRef stream;
-    int device;
-    std::thread::id thread;
-    bool was_due = false;
-  };
-
-  std::shared_ptr<Capture> find_or_join(StreamRef stream, int device);
-  bool any_is_open();
-  void update_alert() { alert_ = !open_.empty() || !announced_.empty(); }
+  void update_alert() { alert_ = !open_.empty(); }
   void drop_ended();
 
   Driver& driver_;
   std::mutex mutex_;
   std::atomic<bool> alert_ = false;
   std::atomic<uint64_t> seen_ever_ = 0;
-  std::vector<Announcement> announced_;
   CaptureList open_;
 };
 

@@ -8,12 +8,11 @@ namespace vrampool::core {
 // A stream as a caller names it.
 struct StreamRef {
   enum class Life : uint8_t {
-    none,        // no stream is named
-    own,         // a free on the block's own stream, whatever that is
-    finished,    // a free after all work on the block has finished
-    passing,     // alive during this call only
-    outlasting,  // alive until the block that it is named for is freed
-    lasting      // never destroyed
+    none,      // no stream is named
+    own,       // a free on the block's own stream, whatever that is
+    finished,  // a free after all work on the block has finished
+    passing,   // alive during this call, and until the watch says otherwise
+    lasting    // never destroyed
   };
   Stream handle = 0;
   Life life = Life::none;

@@ -1,6 +1,6 @@
 // The streams that use a block beside its own, and the freed blocks that wait for just those streams.
-// An event can be recorded only on a stream that is known to be alive. For any other, a freed block waits
-// until some call names that stream again, or until a fence has finished.
+// An event can't be recorded on a stream that may have died, or that is another thread's. Then a freed block
+// waits until some call names that stream again, or until a fence has finished.
 #pragma once
 
 #include <deque>

@@ -131,7 +131,8 @@ void Pool::note_stream(Region& region, StreamRef stream, Sighting seen) noexcept
 // The per-thread handle would mean another stream on the thread that frees.
 Use Pool::use_of(Region& region, StreamRef stream, Sighting seen) {
   bool is_default = stream.handle <= kPerThreadStream;
-  bool outlasts = is_default ? stream.handle != kPerThreadStream : stream.life >= Life::outlasting;
+  bool outlasts =
+      is_default ? stream.handle != kPerThreadStream : stream.life == Life::lasting || setting_.is_watched;
   return {{region.arena.identity_of(seen.key), is_default ? seen.device : -1}, stream.handle, outlasts};
 }
 

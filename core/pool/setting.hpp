@@ -1,6 +1,7 @@
 // What a pool is made with, and what passes between it and its callers.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -43,6 +44,7 @@ struct PoolSetting {
   // Runs under the lock, when the pool first overflows.
   void (*warn)(const std::string& text) = nullptr;
   Appeal::Maker appeal = nullptr;  // none if the pool has no neighbours
+  bool is_watched = false;         // so it hears of a stream's end
 
   bool is_device_memory() const { return kind == Kind::device; }
 };

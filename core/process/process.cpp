@@ -124,6 +124,7 @@ Pool& Process::find_or_make(Kind kind, int device) {
   PoolSetting setting = setting_for(kind, device);
   if (kind == Kind::device && neighbours && environment::neighbours_folder())
     setting.appeal = [](int on) { return neighbours->appeal(on); };
+  setting.is_watched = is_watched();
   auto fresh = std::make_unique<Pool>(setting);
   if (kind == Kind::device) {
     size_t capacity = fresh->setting().capacity;
@@ -326,11 +327,6 @@ bool Process::capture_is_open() {
   if (!driver().has_context(device)) return false;
   DeviceScope scope(driver(), device);
   return !captures().unless_open([] {});
-}
-
-void Process::announce_capture(StreamRef stream, int device) {
-  for_each_pool([](Pool& pool) { pool.fence_ahead(); });
-  captures().announce(stream, device);
 }
 
 }  // namespace vrampool::core

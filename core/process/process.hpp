@@ -123,10 +123,8 @@ class Process {
   // Set by the Python module.
   std::atomic<std::string (*)(bool may_take_gil)> line_finder = nullptr;
 
-  // A capture is about to begin on this stream, from this thread.
-  void announce_capture(StreamRef stream, int device);
   bool capture_is_open();
-  bool has_seen_a_capture() { return has_driver() && captures().has_seen_any(); }
+  bool has_seen_a_capture() { return has_driver() && captures().seen_ever() > 0; }
 
  private:
   static constexpr int kKinds = 3;

@@ -6,7 +6,9 @@
 
 namespace vrampool::core::reports {
 
-void after_creating_stream(Stream stream);
+// A new stream that gets a destroyed one's handle also gets its blocks, once that one's work has finished.
+// Else a program that makes a stream for each request would grow for as long as any other stays busy.
+void after_creating_stream(Stream stream) noexcept;
 void destroy_stream(Stream stream, const std::function<void()>& destroy);
 // `begin` says whether it succeeded.
 void begin_capture(Stream stream, int device, uintptr_t context, const std::function<bool()>& begin);

@@ -1,19 +1,8 @@
 #include "process/work_log.hpp"
 
-#include "process/process.hpp"
+#include "process/mark.hpp"
 
 namespace vrampool::core {
-
-bool WorkEnds::has_finished() const {
-  return std::ranges::all_of(ends_, [](const auto& end) {
-    return DeviceScope(process.driver(), end->device), process.driver().has_finished(end->event);
-  });
-}
-
-void WorkEnds::wait() const {
-  for (const auto& end : ends_)
-    DeviceScope(process.driver(), end->device), process.driver().wait_on_host(end->event);
-}
 
 WorkLog::Reader::Reader(int device, Address start, size_t size) : device_(device) {
   WorkLog& log = process.work_log;
@@ -32,26 +21,19 @@ WorkLog::Reader::~Reader() {
   if (!log.readers_.empty()) return;
   log.is_kept_ = false;
   log.last_eras_.clear();
-  log.recorded_ = {};
+  log.ends_by_era_.clear();
 }
 
-WorkEnds WorkLog::Reader::until_now() const {
+std::vector<std::shared_ptr<Mark>> WorkLog::Reader::until_now() const {
   WorkLog& log = process.work_log;
   log.let_go_of(std::nullopt);
-  WorkEnds found;
-  bool is_unplaced = !process.is_watched();
-  {
-    std::lock_guard lock(log.mutex_);
-    std::ranges::copy_if(log.recorded_.ends_, std::back_inserter(found.ends_),
-                         [&](const auto& end) { return end->era >= era_; });
-    is_unplaced |= log.era_of_unplaced_ >= era_;
-  }
-  if (!is_unplaced) return found;
-  DeviceScope scope(process.driver(), device_);
-  OwnedEvent event(process.driver(), process.captures().record_device_event());
-  if (!event) refuse_wait();
-  found.ends_.push_back(std::make_shared<WorkEnds::End>(WorkEnds::End{device_, std::move(event), era_}));
-  return found;
+  std::vector<std::shared_ptr<Mark>> ends;
+  std::lock_guard lock(log.mutex_);
+  for (auto next = log.ends_by_era_.lower_bound(era_); next != log.ends_by_era_.end(); ++next)
+    ends.push_back(next->second);
+  if (log.era_of_unplaced_ >= era_ || !process.is_watched())
+    ends.push_back(std::make_shared<Mark>(device_, std::nullopt));
+  return ends;
 }
 
 bool WorkLog::is_kept_for_any(std::span<const Address> addresses) {
@@ -92,17 +74,11 @@ void WorkLog::let_go_of(std::optional<Stream> stream) noexcept {
 }
 
 void WorkLog::record_end(OnDevice place, uint64_t era) noexcept try {
-  Driver& driver = process.driver();
-  DeviceScope scope(driver, place.device);
-  if (meets_capture(place.stream, driver)) refuse_wait();
-  if (driver.is_idle(place.stream)) return;
-  OwnedEvent event(driver, driver.record_event(place.stream));
-  auto& ends = recorded_.ends_;
-  if (ends.size() >= crowded_at_) {
-    std::erase_if(ends, [&](const auto& end) { return driver.has_finished(end->event); });
-    crowded_at_ = 2 * ends.size() + 16;
+  if (ends_by_era_.size() >= crowded_at_) {
+    std::erase_if(ends_by_era_, [](const auto& end) { return end.second->has_finished(); });
+    crowded_at_ = 2 * ends_by_era_.size() + 16;
   }
-  ends.push_back(std::make_shared<WorkEnds::End>(WorkEnds::End{place.device, std::move(event), era}));
+  ends_by_era_.emplace(era, std::make_shared<Mark>(place.device, place.stream));
 } catch (const std::exception&) {
   era_of_unplaced_ = std::max(era_of_unplaced_, era);
 }

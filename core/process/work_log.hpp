@@ -9,21 +9,7 @@
 
 namespace vrampool::core {
 
-// The ends of some work.
-class WorkEnds {
- public:
-  bool has_finished() const;
-  void wait() const;
-
- private:
-  friend class WorkLog;
-  struct End {
-    int device;
-    OwnedEvent event;
-    uint64_t era;
-  };
-  std::vector<std::shared_ptr<const End>> ends_;
-};
+class Mark;
 
 class WorkLog {
  public:
@@ -34,7 +20,7 @@ class WorkLog {
     Reader(const Reader&) = delete;
     ~Reader();
     // Throws if it would have to cover a whole device during a capture.
-    WorkEnds until_now() const;
+    std::vector<std::shared_ptr<Mark>> until_now() const;
 
    private:
     int device_;
@@ -65,7 +51,7 @@ class WorkLog {
   uint64_t era_of_unplaced_ = 0;  // the last with work that has neither a handle nor an event
   std::multimap<Address, size_t> readers_;
   std::map<OnDevice, uint64_t> last_eras_;
-  WorkEnds recorded_;
+  std::multimap<uint64_t, std::shared_ptr<Mark>> ends_by_era_;
   size_t crowded_at_ = 0, longest_read_ = 0;
 };
 

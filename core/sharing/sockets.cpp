@@ -48,13 +48,10 @@ std::vector<Descriptor> listen_as(const std::string& lender) {
 }
 
 int connect_to(const std::string& lender) {
-  for (const std::string& name : {abstract_socket_of(lender), socket_file_of(lender)}) {
-    int connected = connected_to(name);
-    if (connected < 0) continue;
-    if (is_same_user(connected)) return connected;
-    close(connected);
-  }
-  throw Hangup();
+  int connected = connected_to(abstract_socket_of(lender));
+  if (connected < 0 && errno == ECONNREFUSED) connected = connected_to(socket_file_of(lender));
+  if (connected < 0) return -errno;
+  return is_same_user(connected) ? connected : (close(connected), -EPERM);
 }
 
 void sweep_socket_files() {

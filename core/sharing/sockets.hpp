@@ -8,7 +8,7 @@ namespace vrampool::core {
 std::string socket_file_of(const std::string& lender);
 // Without the file, if that can't be made.
 std::vector<Descriptor> listen_as(const std::string& lender);
-// The caller owns the socket. Throws Hangup unless a process of this user listens.
+// The caller owns the socket. Or else an errno, negated: EPERM if the lender is another user's.
 int connect_to(const std::string& lender);
 // Removes the files of this user's lenders that were killed.
 void sweep_socket_files();

@@ -65,8 +65,8 @@ SAFETY_CHECKS = {
     "a graph keeps its memory": ("lanes.cpp", "capture->graph_is_gone", "({out} || {check})", "handed out"),
     "no fence during a capture": (
         "captures.cpp",
-        "return !open_.empty() ||",
-        "if ({out}) return false; {check}",
+        "  std::erase_if(open_, [&](const std::shared_ptr<Capture>& capture) {\n",
+        "{check} if ({out}) return true;",
         "invalid",
     ),
     "a block returns to its own stream": (

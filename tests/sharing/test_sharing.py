@@ -318,11 +318,13 @@ def test_a_receiver_in_another_network_namespace_works_or_is_told_why_not(pool, 
     await_empty(pool)
 
 
-def test_another_users_sender_is_refused(pool, monkeypatch):
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_another_users_sender_is_refused(pool, child):
     ticket = lend(pool.allocate(8))
-    monkeypatch.setattr("os.geteuid", lambda: -1)  # so the peer's own id is another user's
+    child(mapped_bytes)
+    child(os.seteuid, 65534)
     with pytest.raises(vrampool.Error, match="another user"):
-        borrower._connect(ticket.sender.abstract_socket)
+        child(receive, ticket)
     borrower.waive(ticket)
 
 

@@ -7,7 +7,6 @@ import pytest
 from support import MIB, Stream, simulator
 
 import vrampool
-from vrampool import _core
 
 COUNT = 16 * MIB // 4
 
@@ -68,7 +67,6 @@ def test_one_that_a_graph_may_know_stays(pool, variables):
     with variables[1].on_device() as kept:
         pass
     simulator.begin_capture(stream.ptr)
-    _core.notice_capture(stream.ptr)
     simulator.fill(kept.__cuda_array_interface__["data"][0], 16 * MIB, 0, stream.ptr)
     graph = simulator.end_capture(stream.ptr)
     del kept

@@ -340,19 +340,6 @@ class CudaDriver final : public Driver {
     return cu_.blocking_stream_is_capturing();
   }
 
-  bool any_blocking_stream_is_capturing() override {
-    if (cu_.blocking_stream_is_capturing() || (contexts_.of_caller() && blocking_stream_is_capturing()))
-      return true;
-    for (int device = 0; devices_ > 1 && device < devices_; ++device) {
-      if (!has_context(device)) continue;
-      PushedContext pushed(cu_, contexts_.primary(device));
-      if (cu_.blocking_stream_is_capturing()) return true;
-    }
-    return std::ranges::any_of(contexts_.separate(), [&](const SeparatePtr& context) {
-      return context->run([&] { return cu_.ask_legacy_stream(); }) == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
-    });
-  }
-
   void when_graph_is_gone(Stream capturing, std::function<void()> callback) override {
     using Callback = std::function<void()>;
     CUgraph graph = capture_of(capturing).graph;

@@ -95,12 +95,9 @@ class CudaLibrary {
   }
 
   // In the current context.
-  CUresult ask_legacy_stream() const {
-    CUstreamCaptureStatus status{};
-    return StreamIsCapturing(CU_STREAM_LEGACY, &status);
-  }
   bool blocking_stream_is_capturing() const {
-    return ask_legacy_stream() == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+    CUstreamCaptureStatus status{};
+    return StreamIsCapturing(CU_STREAM_LEGACY, &status) == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
   }
 
 #define VRAMPOOL_FIND(name, version) reinterpret_cast<PFN_cu##name##_v##version>(find("cu" #name, version))

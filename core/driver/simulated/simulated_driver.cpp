@@ -311,11 +311,6 @@ bool SimulatedDriver::blocking_stream_is_capturing() {
   return streams_.has_blocking_capture(here());
 }
 
-bool SimulatedDriver::any_blocking_stream_is_capturing() {
-  Lock lock(mutex_);
-  return streams_.has_blocking_capture(std::nullopt);
-}
-
 void SimulatedDriver::when_graph_is_gone(Stream capturing, std::function<void()> callback) {
   Lock lock = fallible_call();
   streams_.when_graph_is_gone(capturing, here(), std::move(callback));

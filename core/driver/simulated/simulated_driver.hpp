@@ -72,7 +72,6 @@ class SimulatedDriver final : public Driver {
   void destroy_event(Event event) noexcept override;
   uint64_t capture_id(Stream stream) override;
   bool blocking_stream_is_capturing() override;
-  bool any_blocking_stream_is_capturing() override;
   void when_graph_is_gone(Stream capturing, std::function<void()> callback) override;
 
   // Controls for tests.

@@ -210,10 +210,9 @@ uint64_t SimulatedStreams::end_capture(Stream stream, Context context) {
   throw Error(VRAMPOOL_DRIVER_ERROR, "the capture was invalidated");
 }
 
-bool SimulatedStreams::has_blocking_capture(std::optional<Context> context) const {
-  return std::ranges::any_of(capturing_, [&](const QueuePtr& queue) {
-    return queue->is_blocking && (!context || queue->context == *context);
-  });
+bool SimulatedStreams::has_blocking_capture(Context context) const {
+  return std::ranges::any_of(
+      capturing_, [&](const QueuePtr& queue) { return queue->is_blocking && queue->context == context; });
 }
 
 uint64_t SimulatedStreams::capture_id(Stream stream, Context context) {

@@ -62,7 +62,7 @@ class SimulatedStreams {
   uint64_t end_capture(Stream stream, Context context);
   bool is_capturing(Stream stream, Context context) { return find(stream, context)->graph != 0; }
   // In this context, or with none in any.
-  bool has_blocking_capture(std::optional<Context> context) const;
+  bool has_blocking_capture(Context context) const;
   uint64_t capture_id(Stream stream, Context context);
   void when_graph_is_gone(Stream capturing, Context context, std::function<void()> callback);
   const std::vector<Work>& graph_work(uint64_t graph) const { return graphs_.at(graph).work; }

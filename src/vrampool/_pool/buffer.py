@@ -23,8 +23,6 @@ class Buffer(_core.Allocation):
         self._pool = pool
         self._stream = KeptStream(stream)
         super().__init__(pool, nbytes, self._stream.handle, owner)
-        if self._stream.later and pool.kind is not _core.Kind.device:
-            self._expect_stream(self._stream.later)
 
     @property
     def device_ptr(self) -> int:

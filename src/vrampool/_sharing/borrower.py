@@ -3,8 +3,6 @@
 import contextlib
 import errno
 import os
-import socket
-import struct
 import threading
 import weakref
 from collections.abc import Callable
@@ -56,42 +54,25 @@ def _way_to(sender: Sender) -> _core.Lender | _core.Borrower:
         if sender not in _borrowers or _borrowers[sender].has_lost_its_lender:
             for lost in [known for known, borrower in _borrowers.items() if borrower.has_lost_its_lender]:
                 del _borrowers[lost]
-            _borrowers[sender] = _core.Borrower.start(_connect_to(sender).detach())
+            if (connection := _core.connect_to(sender.name.hex())) < 0:
+                raise CantOpen(_why_unreachable(sender, -connection))
+            _borrowers[sender] = _core.Borrower.start(connection)
         return _borrowers[sender]
 
 
-def _connect_to(sender: Sender) -> socket.socket:
-    try:
-        with contextlib.suppress(ConnectionRefusedError):
-            return _connect(sender.abstract_socket)
-        return _connect(sender.socket_file)
-    except OSError as error:
-        raise CantOpen(_why_unreachable(sender, error)) from None
-
-
-def _why_unreachable(sender: Sender, error: OSError) -> str:
+def _why_unreachable(sender: Sender, cause: int) -> str:
     here = Sender.new()
-    if error.errno not in (errno.ECONNREFUSED, errno.ENOENT):
-        return f"its sender can't be reached ({error.strerror})"
+    if cause == errno.EPERM:
+        return "its sender belongs to another user"
+    if cause not in (errno.ECONNREFUSED, errno.ENOENT):
+        return f"its sender can't be reached ({os.strerror(cause)})"
     if sender.machine != here.machine:
         return "its sender is on another machine"
-    if error.errno == errno.ECONNREFUSED or sender.network == here.network:
+    if cause == errno.ECONNREFUSED or sender.network == here.network:
         return "its sender has exited"
     return (
         "its sender is in another network namespace and does not share /dev/shm with this one, or has exited"
     )
-
-
-def _connect(address: str) -> socket.socket:
-    with contextlib.ExitStack() as unless_connected:
-        connection = unless_connected.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        connection.setblocking(False)  # a stopped sender's backlog may be full
-        connection.connect(address)
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-        if struct.unpack("iII", credentials)[1] != os.geteuid():
-            raise CantOpen("its sender belongs to another user")
-        unless_connected.pop_all()
-    return connection
 
 
 def _forget_in_child() -> None:

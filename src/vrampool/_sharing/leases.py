@@ -20,7 +20,7 @@ class _Lease:
     current_stream: Callable[[], int]
     work: _core.LaterWork
     graphs: _core.Graphs | None = None  # those that were being captured when it was dropped
-    last_work: _core.WorkEnds | None = None  # once those are gone
+    last_work: list[_core.Mark] | None = None  # once those are gone
 
 
 class Borrowed:
@@ -56,10 +56,10 @@ def _drop(lease: _Lease) -> None:
     _kept[lease.sender] -= 1
     try:
         with contextlib.suppress(Error):
-            _core.notice_capture(stream := lease.current_stream())
             lease.graphs = _core.Graphs()
-            _core.synchronize(lease.device, stream)
-            lease.work.until_now().wait()
+            _core.synchronize(lease.device, lease.current_stream())
+            for mark in lease.work.until_now():
+                mark.wait_on_host()
             if not _kept[lease.sender]:  # PyTorch is sure to wait for the device only then
                 del _kept[lease.sender]
                 _core.Mark(lease.device, None).wait_on_host()
@@ -82,7 +82,7 @@ def _give_back_dropped() -> None:
             with contextlib.suppress(Error):
                 if lease.graphs is not None and lease.graphs.are_gone():
                     lease.last_work = lease.last_work or lease.work.until_now()
-                    if lease.last_work.has_finished():
+                    if all(mark.has_finished() for mark in lease.last_work):
                         lease.holder = None
         finally:
             if lease.holder:

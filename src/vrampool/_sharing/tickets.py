@@ -39,13 +39,7 @@ class Sender(NamedTuple):
         return cls(secrets.token_bytes(16), machine, network)
 
     @property
-    def abstract_socket(self) -> str:
-        """For its own network namespace."""
-        return f"\0vrampool-{self.name.hex()}"
-
-    @property
     def socket_file(self) -> str:
-        """For the others. PyTorch's own handles need this folder shared too."""
         return _core.socket_file_of(self.name.hex())
 
 

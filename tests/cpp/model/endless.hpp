@@ -13,9 +13,9 @@ class BesideEndlessStream {
         knows_its_uses_(variant.kind != Kind::device && seed % 2),
         pool_({device_, captures_, owners_, variant.kind, 0, variant.maps_pages, kCapacity, kCapacity,
                [](int, size_t, Cost) { return size_t{0}; }, [](bool) { return std::string(); }, false,
-               seed % 2 ? PageRules{} : kSmallRules}) {
+               seed % 2 ? PageRules{} : kSmallRules, nullptr, nullptr, nullptr, seed % 4 < 2}) {
     streams_ = {{kLegacyStream, Life::lasting}};
-    for (Life life : {Life::lasting, Life::outlasting, Life::passing})
+    for (Life life : {Life::lasting, Life::passing, Life::passing})
       streams_.push_back({device_.create_stream(), life});
     // A caller that names no stream may free before the endless work begins, and nobody waits for it later.
     pool_.free(pool_.allocate({32 * kMiB, {}, 0}));

@@ -36,7 +36,8 @@ class Program {
         fault_(fault),
         pool_({device_, captures_, owners_, variant.kind, 0, variant.maps_pages, kCapacity,
                seed % 2 ? 96 * kMiB : kCapacity, [](int, size_t, Cost) { return size_t{0}; },
-               [](bool) { return std::string(); }, false, seed % 8 == 7 ? PageRules{} : kSmallRules}) {
+               [](bool) { return std::string(); }, false, seed % 8 == 7 ? PageRules{} : kSmallRules, nullptr,
+               nullptr, nullptr, seed % 3 != 0}) {
     streams_ = {{kLegacyStream, Life::lasting}};
     for (Life life : {Life::lasting, Life::lasting, Life::passing, Life::passing, Life::passing})
       streams_.push_back({device_.create_stream(), life});
@@ -253,31 +254,31 @@ class Program {
   void replace_stream() {
     size_t stream = stream_outside_capture();
     if (streams_[stream].life == Life::lasting) return;
+    if (pool_.setting().is_watched) pool_.forget_handle(streams_[stream].handle);
     device_.destroy_stream(streams_[stream].handle);
     streams_[stream].handle = device_.create_stream();
     for (Block& block : live_)
       if (block.stream == stream) block.own = 0;
   }
 
-  // Announced, as PyTorch's are, or known to the pool only from its first allocation.
+  // Seen by the watch, or known to the pool only from its first allocation.
   void capture() {
     if (is_steady_) return;
     if (open_) {
       Stream stream = streams_[open_->stream].handle;
-      captures_.withdraw(stream);
-      open_->handle = device_.end_capture(stream);  // throws if the pool invalidated it
+      // It throws if the pool invalidated it.
+      captures_.end_watched(stream, false, [&] { open_->handle = device_.end_capture(stream); });
       graphs_.push_back(*std::exchange(open_, std::nullopt));
       for (Block& block : live_) block.is_new_in_capture = false;
       return;
     }
     size_t stream = 1 + below(streams_.size() - 1);
-    bool is_announced = streams_[stream].life == Life::lasting && attempt([&] {
-                          pool_.fence_ahead();
-                          captures_.announce(streams_[stream], 0);
-                        });
-    device_.begin_capture(streams_[stream].handle);
+    auto begin = [&] { return device_.begin_capture(streams_[stream].handle), true; };
+    bool is_watched = below(2) && attempt([&] { pool_.fence_ahead(); });
+    DeviceScope scope(device_, 0);
+    is_watched ? captures_.begin_watched(streams_[stream].handle, 0, 0, begin) : void(begin());
     open_ = {.stream = stream};
-    if (!is_announced && !allocate_on(stream)) capture();
+    if (!is_watched && !allocate_on(stream)) capture();
   }
 
   void replay() {

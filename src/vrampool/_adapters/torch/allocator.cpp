@@ -162,11 +162,6 @@ class PoolAllocator final : public ForwardingAllocator {
   }
 #endif
 
-  void enablePeerAccess(Device device, Device peer) override {
-    native_.enablePeerAccess(device, peer);
-    hooks_.open_to(peer, device);
-  }
-
   // Without peer access, a plain copy can't cross devices from mapped pages.
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t size,
                           cudaStream_t stream, bool has_peer_access) override {

@@ -20,14 +20,9 @@ class TorchRoutes {
 
   bool any() const { return any_.load(std::memory_order_relaxed); }
 
-  // A MemPool's filter takes the current stream at once. A graph's does only when its capture has begun,
-  // which is next, so this is the last moment to stop the pool from fencing.
   void begin(c10::DeviceIndex device, c10::MempoolId_t pool, const Filter& filter) {
-    TorchStream stream = for_pool(c10::cuda::getCurrentCUDAStream(device));
-    bool is_capture = stream.handle && !filter(static_cast<cudaStream_t>(stream.handle));
-    if (is_capture) hooks_.announce_capture(stream, device);
     std::lock_guard lock(mutex_);
-    routes_.push_back({device, pool, filter, is_capture ? stream : TorchStream{}, false});
+    routes_.push_back({device, pool, filter});
     any_ = true;
   }
 
@@ -36,7 +31,6 @@ class TorchRoutes {
     auto route =
         std::ranges::find_if(routes_, [&](const Route& r) { return r.device == device && r.pool == pool; });
     if (route == routes_.end()) return;
-    if (route->capturing.handle) hooks_.withdraw_capture(route->capturing.handle);
     routes_.erase(route);
     any_ = !routes_.empty();
   }
@@ -52,9 +46,8 @@ class TorchRoutes {
     for (auto next = routes_.rbegin(); next != routes_.rend(); ++next) {
       Route& route = *next;
       if (route.device != device || !route.filter(stream)) continue;
-      // Better from the capturing thread now, than from whichever thread first frees a block.
-      if (route.capturing.handle && !std::exchange(route.noticed, true))
-        hooks_.notice_capture(route.capturing, device);
+      // Segments are asked for with no stream, so without the watch the pool would not know of the capture.
+      if (!std::exchange(route.noticed, true)) hooks_.notice_capture({stream, false, -1}, device);
       return route.pool;
     }
     return std::nullopt;
@@ -65,8 +58,7 @@ class TorchRoutes {
     c10::DeviceIndex device;
     c10::MempoolId_t pool;
     Filter filter;
-    TorchStream capturing;
-    bool noticed;
+    bool noticed = false;
   };
 
   TorchHooks& hooks_;

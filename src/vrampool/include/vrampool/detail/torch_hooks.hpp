@@ -76,14 +76,11 @@ class TorchHooks {
   virtual void trim_pinned() = 0;
   // To be emptied under pressure. `empty` must not throw.
   virtual void add_cache(void (*empty)()) = 0;
-  virtual void open_to(int device, int reader) = 0;
 
   // Whether cudaFree would return at once.
   virtual bool is_idle(int device) = 0;
   virtual bool capture_is_open() = 0;
-  virtual void announce_capture(TorchStream stream, int device) = 0;
   virtual void notice_capture(TorchStream stream, int device) = 0;
-  virtual void withdraw_capture(void* stream) = 0;
 
  protected:
   ~TorchHooks() = default;

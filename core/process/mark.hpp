@@ -5,6 +5,10 @@
 
 namespace vrampool::core {
 
+[[noreturn]] inline void refuse_wait() {
+  throw Error(VRAMPOOL_DRIVER_ERROR, "can't wait for the GPU while a graph is being captured");
+}
+
 // A point in one stream's work, or in all of a device's.
 class Mark {
  public:
