@@ -46,7 +46,8 @@ std::span<const Address> arguments_in(void** extra) {
 }
 
 CUresult launch_on(Call& call, CUstream handle, void** extra) {
-  launches.fetch_add(1, std::memory_order_relaxed);
+  // Only tests read it, so a count that two threads share is better than a locked instruction.
+  launches.store(launches.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   Stream stream = call.stream(handle);
   auto pass_on = [&] { return pass_on_launch(call); };
   if (process.work_log.is_kept() && leaves_log_out(call, stream, extra)) return as_work(call, pass_on);

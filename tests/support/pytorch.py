@@ -14,10 +14,11 @@ def cap_at(torch, size):
     torch.cuda.set_per_process_memory_fraction(size / vrampool.device_memory()[1])
 
 
-def assert_books_agree(torch):
+def assert_books_agree(torch, by_users_allocator=0):
     segments, stats, pool = torch.cuda.memory_snapshot(), torch.cuda.memory_stats(), vrampool.stats()
     reserved = sum(segment["total_size"] for segment in segments)
-    assert reserved == torch.cuda.memory_reserved() == pool.reserved + sum(pool.outside.values())
+    outside = pool.outside.get("torch", 0) + by_users_allocator
+    assert reserved == torch.cuda.memory_reserved() == pool.reserved + outside
     assert sum(segment["allocated_size"] for segment in segments) == torch.cuda.memory_allocated()
     # PyTorch itself does not count an expandable segment.
     assert sum(not segment["is_expandable"] for segment in segments) == stats["segment.all.current"]

@@ -62,5 +62,5 @@ def record_stream(array: Any, stream: Any) -> None:
 def _is_freed_after_all_work(address: int) -> bool:
     """RMM's default resource calls cudaFree. Its pools would reuse the bytes unseen."""
     mr: Any = sys.modules.get("rmm.mr")
-    is_default = mr and mr.get_current_device_resource_type() is mr.CudaMemoryResource
+    is_default = mr and type(mr.get_current_device_resource()) is mr.CudaMemoryResource
     return bool(is_default) and _core.owner_at(address) == "rmm"

@@ -149,7 +149,7 @@ def test_a_users_allocator_stays_outside_but_under_pytorchs_cap_and_a_pool_may_l
     with torch.cuda.use_mem_pool(own):
         outside = take(torch, 400 * MIB)
     assert (vrampool.stats().in_use, list(vrampool.stats().outside.values())) == (0, [400 * MIB])
-    assert_books_agree(torch)
+    assert_books_agree(torch, by_users_allocator=400 * MIB)
     with pytest.raises(torch.OutOfMemoryError):
         take(torch, 700 * MIB)
     inside = take(torch, 400 * MIB)
