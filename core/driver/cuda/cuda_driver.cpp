@@ -8,7 +8,7 @@
 
 #include "base/host.hpp"
 #include "driver/cuda/events.hpp"
-#include "driver/cuda/host_pages.hpp"
+#include "driver/cuda/pinned_slabs.hpp"
 #include "driver/page_plans.hpp"
 
 namespace vrampool::core {
@@ -97,8 +97,8 @@ class CudaDriver final : public Driver {
 
   size_t room_on_host() override { return host::room_to_lock(); }
 
-  void before_fork() override { host_pages_.before_fork(); }
-  void after_fork(bool in_child) override { host_pages_.after_fork(in_child); }
+  void before_fork() override { pinned_slabs_.before_fork(); }
+  void after_fork(bool in_child) override { pinned_slabs_.after_fork(in_child); }
 
   // Every allocation makes these two calls, so all that is rare is kept out of line.
   uint64_t stream_id(Stream stream) override {
@@ -244,10 +244,10 @@ class CudaDriver final : public Driver {
       (void(std::lock_guard(slabs_mutex_)), slabs_.erase(start));
       return check(cu_.MemFree(start), "cuMemFree");
     }
-    if (!host_pages_.owns(start))
+    if (!pinned_slabs_.owns(start))
       return check(cu_.MemFreeHost(reinterpret_cast<void*>(start)), "cuMemFreeHost");
     unlock_pages(start);
-    host_pages_.free(start);
+    pinned_slabs_.free(start);
   }
 
   PointerInfo locate(Address address) override {
@@ -402,10 +402,10 @@ class CudaDriver final : public Driver {
     if (attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, current_device())) {
       Address start = 0;
       try {
-        lock_pages(start = host_pages_.allocate(size), size);
+        lock_pages(start = pinned_slabs_.allocate(size), size);
         return start;
       } catch (const Error&) {  // the driver's own way may still work, and reports if it does not
-        if (start) host_pages_.free(start);
+        if (start) pinned_slabs_.free(start);
       }
     }
     void* start = nullptr;
@@ -457,7 +457,7 @@ class CudaDriver final : public Driver {
   const CudaLibrary& cu_ = CudaLibrary::instance();
   std::mutex slabs_mutex_;
   std::set<Address> slabs_;  // of device and managed memory
-  HostPages host_pages_;
+  PinnedSlabs pinned_slabs_;
   PagePlans plans_;
   const int devices_ = count_devices();
   Contexts contexts_;

@@ -1,4 +1,4 @@
-#include "driver/cuda/host_pages.hpp"
+#include "driver/cuda/pinned_slabs.hpp"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -76,7 +76,7 @@ bool can_spare(int descriptor, size_t slab) {
 
 }  // namespace
 
-struct HostPages::File {
+struct PinnedSlabs::File {
   int descriptor = memfd_create("vrampool pinned", MFD_CLOEXEC);
   size_t size = 0;
   bool is_inherited = false;  // a child may read any part, so its pages go only with its last slab
@@ -86,7 +86,7 @@ struct HostPages::File {
 };
 
 // A file of its own is better where it can be had, since that goes with the slab even after a fork.
-auto HostPages::find_room(size_t size) -> Slab {
+auto PinnedSlabs::find_room(size_t size) -> Slab {
   auto file = std::make_shared<File>();
   if (file->descriptor < 0 || !can_spare(file->descriptor, size)) {
     if (auto common = common_file_.lock())
@@ -101,7 +101,7 @@ auto HostPages::find_room(size_t size) -> Slab {
   return {size, file, std::exchange(file->size, file->size + size)};
 }
 
-Address HostPages::allocate(size_t size) {
+Address PinnedSlabs::allocate(size_t size) {
   std::unique_lock lock(mutex_);
   Slab slab = find_room(size);
   Address start = map_aligned(slab.file ? slab.file->descriptor : -1, slab.offset, size);
@@ -113,12 +113,12 @@ Address HostPages::allocate(size_t size) {
   return start;
 }
 
-bool HostPages::owns(Address start) {
+bool PinnedSlabs::owns(Address start) {
   std::lock_guard lock(mutex_);
   return slabs_.contains(start);
 }
 
-void HostPages::free(Address start) {
+void PinnedSlabs::free(Address start) {
   std::lock_guard lock(mutex_);
   Slab slab = slabs_.extract(start).mapped();
   munmap(as_pointer(start), slab.size);
@@ -127,7 +127,7 @@ void HostPages::free(Address start) {
               static_cast<off_t>(slab.offset), static_cast<off_t>(slab.size));
 }
 
-void HostPages::after_fork(bool in_child) {
+void PinnedSlabs::after_fork(bool in_child) {
   if (auto common = std::exchange(common_file_, {}).lock()) common->is_inherited = true;
   for (auto& [start, slab] : slabs_) {
     if (!in_child) break;

@@ -9,7 +9,7 @@
 
 namespace vrampool::core {
 
-class HostPages {
+class PinnedSlabs {
  public:
   // On huge pages where the system allows them, and all present.
   Address allocate(size_t size);
