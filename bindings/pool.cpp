@@ -11,9 +11,12 @@ std::optional<size_t> none_if_unlimited(size_t limit) {
 nb::dict statistics_of(PoolName pool) {
   Statistics now;
   wait_without_gil([&] { now = pool->statistics(); });
-  nb::dict by_library, by_region, immovable, fields;
+  nb::dict by_library, by_region, asleep_by_region, immovable, fields;
   for (const auto& [reason, bytes] : now.immovable) immovable[reason.c_str()] = bytes;
-  for (const auto& [name, bytes] : now.by_region) by_region[as_text(name)] = bytes;
+  for (const auto& [name, usage] : now.by_region) {
+    by_region[as_text(name)] = usage.bytes;
+    if (usage.asleep > 0) asleep_by_region[as_text(name)] = usage.asleep;
+  }
   for (const auto& [name, bytes] : now.by_owner) by_library[as_text(name)] = bytes;
   fields["reserved"] = now.reserved;
   fields["in_use"] = now.in_use;
@@ -27,6 +30,9 @@ nb::dict statistics_of(PoolName pool) {
   fields["asleep"] = now.asleep;
   fields["overflow"] = now.overflow;
   fields["immovable"] = immovable;
+  fields["asleep_by_region"] = asleep_by_region;
+  fields["paged_in"] = now.paged_in;
+  fields["paged_out"] = now.paged_out;
   return fields;
 }
 

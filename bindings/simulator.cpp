@@ -19,19 +19,31 @@ auto control(Result (SimulatedDriver::*method)(Arguments...)) {
 // Each of these is a call of the program's, and tells the process what the watch would.
 
 template <class Call>
-void queue(Stream stream, Call call) {
+void queue(Stream stream, const Names& named, Call call) {
   GilReleased released;
   Work awake;
+  process.pager.prepare_for([&](Names& names) {
+    names.kernel = named.kernel, names.is_graph = named.is_graph;
+    for (Address word : process.is_watched() ? named.words : std::vector<Address>()) names.add(word);
+  });
   call();
   if (process.work_log.is_kept()) process.work_log.note(stream);
 }
 
 void fill(Address start, size_t size, uint8_t value, Stream stream) {
-  queue(stream, [&] { device().fill(start, size, value, stream); });
+  queue(stream, {.words = {start}}, [&] { device().fill(start, size, value, stream); });
+}
+
+// `name` tells it from other kernels.
+void launch(uintptr_t name, Stream stream, size_t size, const std::vector<Address>& arrays, Address table,
+            const std::vector<Address>& stale, size_t stride, int passes) {
+  SimulatedDriver::Kernel kernel{arrays, table, size, stride, passes, stale};
+  queue(stream, {.words = kernel.arguments(), .kernel = name}, [&] { device().launch(kernel, stream); });
 }
 
 void launch_graph(uint64_t graph, Stream stream) {
-  queue(stream, [&] { device().launch_graph(graph, stream); });
+  queue(stream, {.words = device().arguments_of_graph(graph), .kernel = graph, .is_graph = true},
+        [&] { device().launch_graph(graph, stream); });
 }
 
 Stream create_stream(int on_device) {
@@ -86,7 +98,9 @@ void bind_simulator(nb::module_& module) {
       .def_ro("failures", &Report::failures)
       .def_ro("hints", &Report::hints)
       .def_ro("mapped_bytes", &Report::mapped_bytes)
-      .def_ro("address_bytes", &Report::address_bytes);
+      .def_ro("address_bytes", &Report::address_bytes)
+      .def_ro("bus_bytes", &Report::bus_bytes)
+      .def_ro("seconds", &Report::seconds);
   nb::class_<SimulatedMachine>(simulator, "Machine")
       .def_rw("has_peer_access", &SimulatedMachine::has_peer_access)
       .def_rw("has_pages", &SimulatedMachine::has_pages)
@@ -111,6 +125,8 @@ void bind_simulator(nb::module_& module) {
       .def("hold", control(&SimulatedDriver::hold))
       .def("finish_all", control(&SimulatedDriver::finish_all))
       .def("fill", fill)
+      .def("launch", launch, "name"_a, "stream"_a, "size"_a, "arrays"_a, "table"_a, "stale"_a, "stride"_a,
+           "passes"_a)
       .def("plain_copy",
            [](int on_device, Address to, Address from, size_t size) {
              DeviceScope scope(device(), on_device);

@@ -2,6 +2,10 @@
 #include <cstdio>
 
 #include "bindings.hpp"
+#include "mover/policies/spill.hpp"
+
+// After Python.h.
+#include <nanobind/stl/map.h>
 
 namespace vrampool::python {
 namespace {
@@ -41,10 +45,10 @@ void bind_sleep(nb::module_& module) {
   module.def(
       "sleep",
       [](const Names& names, const Names& discarded, double timeout) {
-        process.sleeper.sleep({.regions = known_regions(names),
-                               .discarded = known_regions(discarded),
-                               .timeout = Seconds(timeout),
-                               .heed_signals = heed_signals});
+        return process.sleep({.regions = known_regions(names),
+                              .discarded = known_regions(discarded),
+                              .timeout = Seconds(timeout),
+                              .heed_signals = heed_signals});
       },
       WithoutGil());
   module.def(
@@ -55,9 +59,24 @@ void bind_sleep(nb::module_& module) {
       },
       WithoutGil());
   module.def(
-      "spill", [](PoolName pool, Address start, bool only_ask) { return pool->spill(start, only_ask); },
-      "pool"_a, "start"_a, "only_ask"_a, WithoutGil());
-  module.def("unspill", [](PoolName pool, Address start) { pool->unspill(start); }, WithoutGil());
+      "spillable_bytes", [](Address start) { return spillable_bytes(process.residency, start); },
+      WithoutGil());
+  module.def(
+      "spill",
+      [](Address start, double timeout) { return spill(process.residency, start, Seconds(timeout)); },
+      WithoutGil());
+  module.def(
+      "unspill",
+      [](PoolName pool, Address start) {
+        return unspill(process.residency, process.pager, *pool.operator->(), start);
+      },
+      WithoutGil());
+  module.def("host_pages", [] {
+    size_t bytes = 0;
+    process.residency.for_each_pool(
+        [&](Pool& pool) { bytes += process.residency.host_pages_of(pool).held(); });
+    return bytes;
+  });
   module.def("check_overflow", Pool::check_overflow);
   module.def(
       "overflow_devices", [](const std::string& text) { process.overflow_devices(text); }, WithoutGil());

@@ -83,7 +83,6 @@ void bind_streams(nb::module_& module) {
     return std::ranges::all_of(graphs.captures,
                                [](const auto& capture) { return capture->graph_is_gone.load(); });
   });
-  module.def("captures_seen", [] { return process.captures().seen_ever(); });
   module.def("capture_is_open", [] { return process.capture_is_open(); });
 }
 

@@ -39,7 +39,7 @@ CPP_ORDER = [
     "core/supply",
     "core/observe",
     "core/pool",
-    "core/sleep",
+    "core/mover",
     "core/process",
     "core/transfer",
     "core/sharing",

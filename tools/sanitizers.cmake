@@ -52,6 +52,6 @@ foreach(sanitizer thread address)
 endforeach()
 
 add_program(model tests/cpp/model/main.cpp core_address)
-foreach(case sound endless sleep driver_error driver_shortage host_shortage)
+foreach(case sound endless moves driver_error driver_shortage host_shortage)
   add_test(NAME model_${case} COMMAND ${with_fixed_layout} $<TARGET_FILE:model> ${case} 4)
 endforeach()

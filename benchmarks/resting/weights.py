@@ -20,11 +20,13 @@ def start(peer: str) -> None:
     import torch
 
     region: Any = contextlib.nullcontext()
-    if peer == "vrampool":
+    if peer in ("vrampool", "region"):
         import vrampool
 
         vrampool.install("torch")
         moves[:] = vrampool.sleep, vrampool.wake
+        if peer == "region":
+            region, moves[0] = vrampool.region("weights"), lambda: vrampool.sleep("weights")
     elif peer == "memory_saver":
         from torch_memory_saver import torch_memory_saver as saver
 

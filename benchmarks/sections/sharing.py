@@ -1,7 +1,8 @@
 """Sending tensors to another process through torch.multiprocessing's queues.
 
 The receiver reads an element of each tensor, drops them and answers. Weights are the 288 tensors of a 7B
-model, 12 GiB, in one message: "first" is the first send, and "again" the least of three more. Small tensors
+model, 12 GiB, in one message: "first" is the first send, and "again" the least of three more. The pool then
+sleeps, wakes, and sends them once more. Small tensors
 have 1 KiB, and each is made, sent and answered before the next; the figure is the least of three rounds.
 """
 
@@ -28,7 +29,7 @@ def run(options: Namespace, report: Report) -> None:
             worker.send(start, peer)
         for worker in workers.values():
             worker.receive(START_SECONDS)
-        results = {peer: worker.call(measure) for peer, worker in workers.items()}
+        results = {peer: worker.call(measure, peer) for peer, worker in workers.items()}
     finally:
         for worker in workers.values():
             worker.stop()
@@ -38,6 +39,11 @@ def run(options: Namespace, report: Report) -> None:
         ratio = results["vrampool"][name] / results[peer][name]
         verdict = f"{ratio:.2f} of {peer} <= {most} {report.verdict(ratio <= most)}"
         table.row(name, *(f"{results[each][name]:.0f}" for each in PEERS), verdict)
+    woken = results["vrampool"]["weights, woken"]
+    ratio = woken / results["vrampool"]["weights, again"]
+    table.row(
+        "weights, woken", "-", "-", f"{woken:.0f}", f"{ratio:.2f} of again <= 3 {report.verdict(ratio <= 3)}"
+    )
 
 
 _queues: list[Any] = []
@@ -80,7 +86,7 @@ def answer(peer: str, requests: Any, answers: Any) -> None:
         answers.put(total)
 
 
-def measure() -> dict[str, float]:
+def measure(peer: str) -> dict[str, float]:
     import torch
 
     requests, answers = _queues
@@ -102,7 +108,13 @@ def measure() -> dict[str, float]:
 
     weights = [torch.ones(size, dtype=torch.bfloat16, device="cuda") for size in WEIGHTS]
     first, *again = (milliseconds(lambda: send(weights)) for _ in range(4))
+    results = {"weights, first": first, "weights, again": min(again)}
+    if peer == "vrampool":
+        import vrampool
+
+        vrampool.sleep(), vrampool.wake()
+        results["weights, woken"] = milliseconds(lambda: send(weights))
     weights.clear()
     torch.cuda.empty_cache()
     small = min(milliseconds(send_small) for _ in range(3))
-    return {"weights, first": first, "weights, again": min(again), "small": small}
+    return results | {"small": small}

@@ -1,7 +1,8 @@
 """12.6 GiB of weights go to sleep and wake, by each peer in turn.
 
-The pool and pinned copies take turns for their later rounds, of which the figures are medians. The slow
-peers run once. "to_cpu" and "pinned" are what users write by hand, and change every address.
+The whole process, a named region and pinned copies take turns for their later rounds, of which the figures
+are medians. The slow peers run once. "to_cpu" and "pinned" are what users write by hand, and change every
+address.
 """
 
 from argparse import Namespace
@@ -14,8 +15,10 @@ from ..report import MIB, Report, Table, say
 from ..resting import weights
 from ..worker import START_SECONDS, Worker
 
-QUICK, SLOW = ("vrampool", "pinned"), ("memory_saver", "checkpoint", "to_cpu")
+QUICK, SLOW = ("vrampool", "region", "pinned"), ("memory_saver", "checkpoint", "to_cpu")
 FIRST_TARGET, LATER_TARGET, LATER_ROUNDS = 4, 1.2, 4
+# A region's speed over torch_memory_saver's, whose sleeps all take about as long as its first.
+REGION_TARGETS = {"first sleep": 2, "later sleeps": 4, "wakes": 4}
 
 Times = dict[str, list[tuple[float, float]]]
 
@@ -42,6 +45,7 @@ def run(options: Namespace, report: Report) -> None:
             workers["vrampool"].stop()
             card.settle()
             say(f"Asleep, the process holds {(card.free() - free) // MIB} MiB of the card")
+        workers["region"].stop()
         workers["pinned"].stop()
         for peer in slow:
             with report.attempt(peer):
@@ -60,6 +64,12 @@ def judge(times: Times, report: Report) -> None:
         sleeps, wakes = zip(*rounds, strict=True)
         figures[peer] = sleeps[0], median(sleeps[1:] or [0]), median(wakes), max(wakes)
         table.row(peer, *(f"{seconds:.3f}" if seconds else "-" for seconds in figures[peer]))
+    region = figures.pop("region")
+    if saver := figures.get("memory_saver"):
+        speed_ups = saver[0] / region[0], saver[0] / region[1], saver[2] / region[2]
+        for (what, least), figure in zip(REGION_TARGETS.items(), speed_ups, strict=True):
+            verdict = report.verdict(figure >= least)
+            say(f"a region's {what}: {figure:.1f} times as fast as memory_saver {verdict}")
     first, later, _, slowest = figures.pop("vrampool")
     speed_up = min(theirs[0] for theirs in figures.values()) / first
     say(f"first sleep: {speed_up:.1f} times as fast as any other {report.verdict(speed_up >= FIRST_TARGET)}")

@@ -13,6 +13,8 @@ struct Visit {
   regions::Entry entry;
   std::shared_ptr<Visit> outer;
   std::atomic<bool> has_ended = false;
+
+  void end() { regions::count_visits(-!has_ended.exchange(true)); }
 };
 using VisitPtr = std::shared_ptr<Visit>;
 
@@ -25,7 +27,9 @@ struct TaskRegion {
 
   TaskRegion(const std::optional<std::string>& name, const TaskRegion* outer)
       : visit(new Visit{regions::enter(name ? process.region_named(*name) : 0),
-                        outer ? innermost_open(outer->visit) : nullptr}) {}
+                        outer ? innermost_open(outer->visit) : nullptr}) {
+    regions::count_visits(1);
+  }
 };
 
 PyTypeObject* region_type = nullptr;
@@ -59,9 +63,20 @@ void bind_task_region(nb::module_& module) {
   auto type = nb::class_<TaskRegion>(module, "TaskRegion")
                   .def(nb::init<const std::optional<std::string>&, const TaskRegion*>(), "name"_a.none(),
                        "outer"_a.none())
-                  .def("end", [](TaskRegion& region) { region.visit->has_ended = true; });
+                  .def("end", [](TaskRegion& region) { region.visit->end(); });
   region_type = reinterpret_cast<PyTypeObject*>(type.ptr());
   regions::find_for_this_task = find_for_this_task;
+  // With no frame of Python's, which torch.compile would trace.
+  module.def("by_region", [](nb::callable outside, nb::callable inside) {
+    return nb::cpp_function([=](nb::args arguments, nb::kwargs keywords) {
+      PyObject* result = nullptr;
+      park_at_exit([&] {
+        result =
+            PyObject_Call((regions::current() ? inside : outside).ptr(), arguments.ptr(), keywords.ptr());
+      });
+      return result ? nb::steal(result) : throw nb::python_error();
+    });
+  });
 }
 
 }  // namespace vrampool::python

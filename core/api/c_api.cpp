@@ -131,8 +131,7 @@ vrampool_status vrampool_region(const char* name) {
 }
 
 vrampool_status vrampool_sleep(const char* const* regions, const char* const* discard, double timeout) {
-  return guarded(
-      [&] { process.sleeper.sleep({regions_named(regions), regions_named(discard), Seconds(timeout)}); });
+  return guarded([&] { process.sleep({regions_named(regions), regions_named(discard), Seconds(timeout)}); });
 }
 
 vrampool_status vrampool_wake(const char* const* regions, double timeout) {

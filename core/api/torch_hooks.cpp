@@ -45,7 +45,7 @@ class Hooks final : public TorchHooks {
   }
 
   const char* shortage() override { return shortage_.c_str(); }
-  const bool* has_regions() override { return &regions::are_in_use; }
+  const int* visits_to_regions() override { return &regions::visits; }
   bool is_in_region() override { return regions::current() != 0; }
 
   void* allocate_segment(size_t size, int device) override {

@@ -1,6 +1,6 @@
 // Calls that hand a block's very pages to other hardware, which would not follow them to new ones.
 #include "intercept/blocks.hpp"
-#include "intercept/work.hpp"
+#include "intercept/work/work.hpp"
 #include "sharing/loan.hpp"
 
 namespace vrampool::core::watch {
@@ -8,10 +8,12 @@ namespace {
 
 // Also if the call fails: the caller then tries a way that the watch can't see, such as nvidia-peermem.
 CUresult expose(Call& call, Block bytes, const char* reason) {
-  return as_work(call, [&] {
-    process.for_each_device_pool([&](Pool& pool) { pool.keep_on_card(bytes, reason, Loan::fresh_tag); });
-    return call.pass_on();
-  });
+  return as_work(
+      call, [&](Names& names) { names.add(bytes.start); },
+      [&] {
+        process.for_each_device_pool([&](Pool& pool) { pool.keep_on_card(bytes, reason, Loan::fresh_tag); });
+        return call.pass_on();
+      });
 }
 
 CUresult export_range(Call& call, void*, Address start, size_t size, Word, Word) {

@@ -135,7 +135,9 @@ Hooks query_hooks();
 Hooks exposure_hooks();
 Hooks legacy_ipc_hooks();
 Hooks lifetime_hooks();
-Hooks work_hooks();
+Hooks launch_hooks();
+Hooks graph_hooks();
+Hooks copy_hooks();
 Hooks room_hooks();
 
 }  // namespace vrampool::core::watch

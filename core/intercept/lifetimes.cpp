@@ -3,7 +3,8 @@
 #include "intercept/allocations.hpp"
 #include "intercept/blocks.hpp"
 #include "intercept/room.hpp"
-#include "intercept/work.hpp"
+#include "intercept/work/arguments.hpp"
+#include "intercept/work/work.hpp"
 #include "process/reports.hpp"
 
 namespace vrampool::core::watch {
@@ -18,7 +19,7 @@ CUresult begin_capture(Call& call, CUstream handle, Word, Word, Word, Word, Word
   CUcontext context = nullptr;
   if (cu().StreamGetCtx(as_stream(stream), &context)) context = current_context();
   // A wake makes calls that a capture forbids, so it comes first.
-  return as_work(call, [&] {
+  return as_work(call, names_nothing, [&] {
     reports::begin_capture(stream, device_of(context), reinterpret_cast<uintptr_t>(context),
                            [&] { return call.pass_on() == CUDA_SUCCESS; });
     return call.pass_on_once();
@@ -46,6 +47,7 @@ CUresult destroy_stream(Call& call, CUstream handle) {
 
 // The driver has freed what was allocated in it, and given that back to the card.
 void clear_up_after(CUcontext context) {
+  forget_kernels();
   std::vector<Allocation> allocations = books().take_all_of(context);
   if (!process.has_driver()) return;
   process.captures().end_watched_in(reinterpret_cast<uintptr_t>(context));
@@ -123,6 +125,8 @@ CUresult end_primary(Call& call, CUdevice device) {
   Contexts& contexts = contexts_of(process.driver());
   std::vector<Pool*> pools;
   process.for_each_pool([&](Pool& pool) { pools.push_back(&pool); });
+  // In the order in which the mover takes them.
+  std::ranges::stable_partition(pools, [](Pool* pool) { return pool->setting().is_device_memory(); });
   bool has_ended = false;
   with_pools_locked(pools, [&] {
     bool was_held = contexts.let_go(device);

@@ -139,17 +139,10 @@ CUresult retain_page(Call& call, CUmemGenericAllocationHandle* handle, Address a
   return result;
 }
 
-// Finding a block from inside costs a pass over them all, and callers ask of the same few again and again.
+// In the debug mode, an address in a block's guards is in no block.
 std::optional<Block> search(Pool& pool, Address address) {
-  thread_local std::array<Block, 16> recent{};
-  thread_local size_t next = 0;
-  auto holds = [&](const Block& block) { return address - block.start < block.size; };
-  for (const Block& known : recent)
-    if (holds(known))
-      if (auto block = pool.block_at(known.start, Match::start); block && holds(*block)) return block;
   std::optional<Block> block = pool.block_at(address, Match::inside);
-  if (!block || !holds(*block)) return std::nullopt;
-  return recent[next++ % recent.size()] = *block;
+  return block && address - block->start < block->size ? block : std::nullopt;
 }
 
 }  // namespace

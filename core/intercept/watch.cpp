@@ -15,7 +15,7 @@ Hooks all_hooks() {
   Hooks hooks{{"cuDriverGetVersion", to<get_version>}};
   // The first that fits a name has it, so the patterns come last.
   for (auto part : {allocation_hooks, outside_hooks, query_hooks, exposure_hooks, legacy_ipc_hooks,
-                    lifetime_hooks, work_hooks, room_hooks})
+                    lifetime_hooks, launch_hooks, graph_hooks, copy_hooks, room_hooks})
     std::ranges::copy(part(), std::back_inserter(hooks));
   return hooks;
 }

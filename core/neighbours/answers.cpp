@@ -14,9 +14,10 @@ Status Answers::tell(Doing doing) {
   status.name = name_;
   status.shares = shares;
   status.is_giving = doing == Doing::giving;
-  status.is_asleep = process.sleeper.is_asleep();
+  status.is_asleep = process.residency.is_asleep();
   if (!CardAppeal::is_any_under_way())
-    status.idle_ms = static_cast<uint64_t>(std::max(0.0, process.sleeper.idle_time().count() * 1000));
+    status.idle_ms = static_cast<uint64_t>(
+        std::max(0.0, Seconds(process.residency.gate.since_last_work()).count() * 1000));
   status.sleeps_after_ms = sleeps_after_ms;
   process.for_each_device_pool([&](Pool& pool) { status.cards.push_back(holding_of(pool, doing)); });
   return status;
@@ -50,11 +51,11 @@ void Answers::carry_out(Say request, const std::string& card) {
   if (request == Say::trim) return trim();
   if (request == Say::wake) return process.sleeper.wake({.is_for_process = true});
   // Both end before the caller takes this process for stuck.
-  if (request == Say::sleep) return process.sleeper.sleep({.timeout = 5s});
+  if (request == Say::sleep) return void(process.sleep({.timeout = 5s}));
   uint64_t idle_ms = sleeps_after_ms;
   if (idle_ms == Status::kNever) refuse("it has not chosen to sleep for others");
   if (CardAppeal::is_any_under_way()) refuse("it is short of memory itself");
-  process.sleeper.sleep({.timeout = 500ms, .idle_for = Seconds(static_cast<double>(idle_ms) / 1000)});
+  process.sleep({.timeout = 500ms, .idle_for = Seconds(static_cast<double>(idle_ms) / 1000)});
 }
 
 uint64_t Answers::progress() { return CountedDriver::calls_of_all; }

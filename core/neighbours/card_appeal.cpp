@@ -12,7 +12,7 @@ constexpr size_t kSlack = 64 * kMiB;
 
 // One that has just been given room is about to use it.
 CardAppeal::~CardAppeal() {
-  if (!calls_.empty()) process.sleeper.note_work();
+  if (!calls_.empty()) process.residency.gate.note_work();
   --under_way_;
 }
 

@@ -24,7 +24,7 @@ class Neighbourhood final : public Neighbours {
     if (answers_.shares && pool.setting().kind == Kind::device)
       pool.with_ledger(
           [](Ledger& ledger) { ledger.recent_peak.start(std::min(ledger.peak_in_use, ledger.reserved)); });
-    if (pool.setting().kind == Kind::device) process.sleeper.note_work();
+    if (pool.setting().kind == Kind::device) process.residency.gate.note_work();
     if (!has_joined_ || is_listening_.exchange(true)) return;
     if (std::optional<Folder> folder = Folder::open(true)) Listener::start(std::move(*folder), answers_);
   } catch (const std::exception&) {

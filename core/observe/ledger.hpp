@@ -4,10 +4,12 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
 #include <utility>
 
 #include "observe/owners.hpp"
 #include "observe/recent_peak.hpp"
+#include "observe/region_names.hpp"
 
 namespace vrampool::core {
 
@@ -28,15 +30,21 @@ struct Usage {
   size_t peak_ever() const { return std::max(peak_before_reset, peak_bytes); }
 };
 
+struct RegionUsage {
+  size_t bytes = 0, asleep = 0;
+};
+
 class Ledger {
  public:
   size_t reserved = 0, peak_reserved = 0;
   size_t in_use = 0, peak_in_use = 0;
   size_t overflow = 0;  // the part of `reserved` in host memory
-  size_t asleep = 0;    // in live blocks that are off the card, and so neither in use nor reserved
+  size_t asleep = 0;    // in live blocks that count neither as in use nor as reserved
   RecentPeak recent_peak;
   std::array<Usage, Owners::kMost> by_owner;
+  std::map<RegionId, RegionUsage> by_region;  // of those that have had a block
   uint64_t growths = 0, shrinks = 0, released_ever = 0;
+  uint64_t paged_in = 0, paged_out = 0;
 
   size_t unused() const { return reserved - in_use; }
   size_t on_card() const { return reserved - overflow; }

@@ -9,7 +9,7 @@
 namespace vrampool::core {
 
 // 0 is for blocks that are in no named region.
-using RegionId = uint8_t;
+using RegionId = uint16_t;
 
 namespace regions {
 
@@ -18,7 +18,7 @@ RegionId named(const std::string& name);
 // Refuses a name that was never added.
 RegionId known(const std::string& name);
 // Empty for 0.
-const std::string& name(RegionId region);
+std::string_view name(RegionId region);
 bool any();
 
 // A thread may be in a region, and so may the Python task that it runs. The one that was entered last counts.
@@ -27,20 +27,24 @@ struct Entry {
   uint64_t order = 0;
 };
 Entry enter(RegionId region);
-// Returns the one before. Pools heed it only once they expect regions.
+// Returns the one before.
 Entry set_for_this_thread(Entry entry);
 // Set by the Python module. It needs no GIL.
 extern std::atomic<Entry (*)()> find_for_this_task;
-RegionId current();
+
+// How many threads and tasks are in one. Not an atomic type, since PyTorch's side reads it too.
+extern int visits;
+inline void count_visits(int step) { std::atomic_ref<int>{visits} += step; }
+RegionId find_current();
+inline RegionId current() {
+  return std::atomic_ref<int>{visits}.load(std::memory_order_relaxed) ? find_current() : 0;
+}
 
 // For a block that a library keeps for everyone, and so must not sleep with the region that first needed it.
 struct Outside {
   const Entry before = set_for_this_thread(enter(0));
   ~Outside() { set_for_this_thread(before); }
 };
-
-// The same as any(), for code that can't spare the time of a call. Read it atomically.
-extern bool are_in_use;
 
 }  // namespace regions
 }  // namespace vrampool::core

@@ -38,6 +38,8 @@ class Fences {
   void poll();
   // For a fence that was waited for, which a later one may have displaced meanwhile.
   void note_finished(Epoch epoch) { finished_ = std::max(finished_, epoch); }
+  // For a device that is known to have no work left.
+  void note_standstill() { finished_ = now_++; }
 
  private:
   // A stream that never ends must not make events pile up.

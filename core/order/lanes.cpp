@@ -136,6 +136,14 @@ size_t Lanes::held_bytes() const {
   return bytes;
 }
 
+std::vector<Span> Lanes::held_by_graphs() const {
+  std::vector<Span> found;
+  for (const HeldLane& held : held_)
+    for (const Bins& bins : held.lane.by_class)
+      bins.for_each(0, [&](const Range* range) { found.push_back({range->start, range->size}); });
+  return found;
+}
+
 bool Lanes::any_graph_is_alive() const {
   return std::ranges::any_of(held_,
                              [](const HeldLane& held) { return !std::ranges::all_of(held.graphs, is_gone); });

@@ -53,6 +53,15 @@ class Lanes {
   bool any_graph_is_alive() const;
   size_t pending() { return awaiting_fence(space_.clean) + held_bytes(); }
 
+  template <class Visit>
+  void for_each_unheld(Visit visit) {
+    visit(parked);
+    visit(streamless);
+    for (Lane* lane = space_.active; lane; lane = lane->next_active) visit(*lane);
+  }
+  // The free bytes that graphs may still touch.
+  std::vector<Span> held_by_graphs() const;
+
   // Passing streams come and go, and each leaves a lane behind until it is collected.
   bool is_crowded() const { return count() >= crowded_at_; }
   // Drops the lanes that have no ranges and await no blocks.
@@ -77,13 +86,6 @@ class Lanes {
   size_t count() const { return streams_.size() + vouched_.size() + held_.size(); }
   void unlink_empty();
   Lane& held_by(CaptureList graphs, StreamKey stream);
-
-  template <class Visit>
-  void for_each_unheld(Visit visit) {
-    visit(parked);
-    visit(streamless);
-    for (Lane* lane = space_.active; lane; lane = lane->next_active) visit(*lane);
-  }
 
   Driver& driver_;
   FreeSpace& space_;

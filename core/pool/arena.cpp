@@ -74,7 +74,6 @@ Lane* Arena::lane_held_for(const Range* block, bool ordered, CaptureList open) {
 void Arena::put_back(Range* block, Lane& lane) {
   blocks_.remove(block);
   --block->lane->blocks;
-  block->overflows = false;
   if (&lane != current_lane_ || !lane.stream) unfenced_ += block->size;
   if (block->stitched) [[unlikely]]
     supply_->take_apart(block, lane, fences_.now());
@@ -82,10 +81,17 @@ void Arena::put_back(Range* block, Lane& lane) {
     space_.give(block, lane, fences_.now());
 }
 
-void Arena::empty_limbo() {
-  if (limbo_.bytes == 0) return;
-  pages()->release_all(limbo_);
-  space_.move(limbo_, space_.clean, fences_.now());
+size_t Arena::asleep_under(const Range& block) {
+  size_t bytes = 0;
+  auto add = [&](Address, const Page& page) { bytes += page.is_asleep ? page.size : 0; };
+  if (page_bytes().asleep > 0) for_each_part(block, [&](Span part) { pages()->pages().for_each(part, add); });
+  return bytes;
+}
+
+void Arena::release_off_card() {
+  if (page_bytes().off_card() == 0) return;
+  lanes().for_each_unheld([&](Lane& lane) { pages()->release_off_card(lane); });
+  pages()->release_off_card(space_.clean);
 }
 
 // Pinned memory belongs to no device, and must not cost a context on one that the program does not use.

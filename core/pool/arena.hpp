@@ -69,9 +69,6 @@ class Arena {
   // For blocks that wait for a fence: those whose callers named no stream, and all others.
   Lane& streamless() { return lanes_.streamless; }
   Lane& parked() { return lanes_.parked; }
-  // For spilled blocks. Their vacated pages must leave the books before anyone may take the rest.
-  Lane& limbo() { return limbo_; }
-  void empty_limbo();
   void put_back(Range* block, Lane& lane);
 
   Lanes& lanes() {
@@ -100,6 +97,12 @@ class Arena {
   Supply& supply();
   // Null on slabs, and before the first use.
   PageSupply* pages() { return setting_.maps_pages ? static_cast<PageSupply*>(supply_.get()) : nullptr; }
+  Pages::Bytes page_bytes() { return pages() ? pages()->pages().bytes() : Pages::Bytes{}; }
+  std::vector<Span> held_by_graphs() const { return lanes_.held_by_graphs(); }
+  // Of the pages that it touches.
+  size_t asleep_under(const Range& block);
+  // The free pages off the card that no work can touch.
+  void release_off_card();
   // Has the driver make a slab with no lock held, so that several threads can. False if it has no memory.
   bool add_slab(size_t size, SpinLock::Held& lock);
   size_t largest_hole(Lane& source);
@@ -127,7 +130,6 @@ class Arena {
 
   RecentBlocks recent_;
   FreeSpace space_;
-  Lane limbo_;
   Placement placement_{space_, setting_.maps_pages, setting_.page_rules};
   Lanes lanes_{setting_.driver, space_};
   CountedDriver counted_{setting_.driver};

@@ -14,8 +14,9 @@ class Budget {
   Ledger ledger;
   size_t limit;
   size_t floor = 0;  // what reserve() took
-  size_t overflow_limit = 0;
-  size_t promised = 0;  // to growth that is under way outside the lock
+  std::atomic<size_t> overflow_limit = 0;
+  size_t overflow_unasked = 0;  // up to this, the dearer remedies have been tried and did not do
+  size_t promised = 0;          // to growth that is under way outside the lock
 
   bool owner_may_take(const Request& request) const {
     return ledger.allows(request.owner, round_up(request.size, kAlignment));
@@ -56,7 +57,7 @@ class Budget {
   }
   // The same, but no more than the card has.
   size_t room_on_card() const { return std::min(room(), setting_.driver.memory().obtainable()); }
-  size_t host_room() const { return overflow_limit - ledger.overflow; }
+  size_t host_room() const { return overflow_limit - std::min<size_t>(overflow_limit, ledger.overflow); }
 
   // The most that one more block of this owner could have, with so much free on the card.
   size_t headroom(Owner owner, size_t free, size_t on_host = 0) const {

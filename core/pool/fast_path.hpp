@@ -5,7 +5,7 @@
 namespace vrampool::core {
 
 [[gnu::always_inline]] inline Address Pool::allocate(const Request& request) {
-  if (request.size - 1 >= usual_sizes_.load(std::memory_order_relaxed) ||
+  if (request.size - 1 >= usual_sizes_.load(std::memory_order_relaxed) || regions::current() ||
       is_capturing(request.stream, setting_.driver)) [[unlikely]]
     return allocate_unusual(request);
   StreamKey key = key_of(request.stream, setting_.driver);
@@ -14,24 +14,22 @@ namespace vrampool::core {
     lock.unlock();
     return allocate_unusual(request);
   }
-  return serve(lock, main_, request, main_.arena.lane_for(key));
+  return serve(lock, main_, request, main_.arena.lane_for(key))->start;
 }
 
-[[gnu::always_inline]] inline Address Pool::serve(Lock& lock, Region& region, const Request& request,
-                                                  Lane& lane) {
+[[gnu::always_inline]] inline Range* Pool::serve(Lock& lock, Heap& heap, const Request& request, Lane& lane) {
   Range* block =
-      budget_.owner_may_take(request) ? region.arena.take_recent(range_size(request), lane) : nullptr;
-  if (!block) block = place(lock, region, request, lane);
-  return hand_out(block, request.owner);
+      budget_.owner_may_take(request) ? heap.arena.take_recent(range_size(request), lane) : nullptr;
+  if (!block) block = place(lock, heap, request, lane);
+  hand_out(block, request.owner);
+  return block;
 }
 
-[[gnu::always_inline]] inline Address Pool::hand_out(Range* block, Owner owner) {
+[[gnu::always_inline]] inline void Pool::hand_out(Range* block, Owner owner) {
   block->state = Range::State::live;
   block->owner = owner;
   block->users = Range::Users::own_stream;
-  Block seen = as_seen(block);
-  budget_.ledger.add(owner, seen.size);
-  return seen.start;
+  budget_.ledger.add(owner, as_seen(block).size);
 }
 
 [[gnu::always_inline]] inline bool Pool::free(Address start, StreamRef stream) {
@@ -44,7 +42,8 @@ namespace vrampool::core {
     std::lock_guard lock(lock_);
     Range* block = blocks_.find(start);
     if (!block || block->state != Range::State::live) return false;
-    if (block->users == Range::Users::own_stream && block->lane->stream && !is_unusual_ &&
+    if (block->users == Range::Users::own_stream && block->lane->stream && !is_unusual_ && !block->region &&
+        !block->sleeps_alone && block->is_awake() &&
         (is_own || main_.arena.is_current(block, key) || main_.arena.is_own_stream(block, {key})))
         [[likely]] {
       budget_.ledger.remove(block->owner, block->size);

@@ -3,8 +3,6 @@
 #pragma once
 
 #include <atomic>
-#include <map>
-#include <string>
 #include <unordered_map>
 
 #include "space/free_space.hpp"
@@ -27,17 +25,17 @@ class Loans {
   }
   size_t freed_bytes() const { return freed_bytes_; }
 
-  bool holds_on_card(const Range* block) const {
+  // Null if it may move.
+  const char* reason_to_stay(const Range* block) const {
     auto found = entries_.find(block);
-    return found != entries_.end() && found->second.reason_to_stay();
+    return found == entries_.end() ? nullptr : found->second.reason_to_stay();
   }
-  // Of live blocks, by reason.
-  std::map<std::string, size_t> immovable_bytes() const {
-    std::map<std::string, size_t> bytes;
-    for (const auto& [block, entry] : entries_)
-      if (const char* reason = entry.reason_to_stay(); reason && block->state == Range::State::live)
-        bytes[reason] += block->size;
-    return bytes;
+  bool holds_on_card(const Range* block) const { return reason_to_stay(block); }
+  // Visits each block that can't move, and the reason.
+  template <class Visit>
+  void for_each_held(Visit visit) const {
+    for (const auto& [tag, block] : tagged_)
+      if (const char* reason = reason_to_stay(block)) visit(block, reason);
   }
 
   // With each of these three, a block that has a tag keeps it.
@@ -47,15 +45,8 @@ class Loans {
   }
   // Until it is freed.
   void keep_on_card(Range* block, LoanTag tag, const char* reason) { entry_of(block, tag).exposure = reason; }
-  // It changes with the block's pages.
-  uint64_t buffer_id(Range* block, LoanTag tag) {
-    Entry& entry = entry_of(block, tag);
-    return entry.tag + entry.moves;
-  }
+  LoanTag tag_of(Range* block, LoanTag tag) { return entry_of(block, tag).tag; }
 
-  void note_move(const Range* block) {
-    if (auto found = entries_.find(block); found != entries_.end()) ++found->second.moves;
-  }
   void count_loose(LoanTag tag, int step) {
     if (const Range* block = tagged(tag)) entries_.at(block).loose += step;
   }
@@ -65,12 +56,7 @@ class Loans {
     return found == tagged_.end() ? nullptr : found->second;
   }
 
-  Range* resume(LoanTag tag) {
-    auto found = tagged_.find(tag);
-    if (found == tagged_.end()) return nullptr;
-    ++entries_.at(found->second).count;
-    return found->second;
-  }
+  void resume(const Range* block) { ++entries_.at(block).count; }
 
   // Must hear of the free of every block that was ever lent. True if the block is to be kept.
   bool outlasts_free(const Range* block) {
@@ -104,7 +90,7 @@ class Loans {
  private:
   struct Entry {
     LoanTag tag;
-    size_t count = 0, moves = 0;
+    size_t count = 0;
     int loose = 0;  // loans that do not outlast the free
     const char* exposure = nullptr;
 

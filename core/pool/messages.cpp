@@ -5,7 +5,7 @@ namespace {
 
 std::string advice_on(const Shortage& shortage, const PoolSetting& setting, const Budget& budget) {
   const Ledger& ledger = budget.ledger;
-  auto [size, owner, pending, step, card, neighbours] = shortage;
+  auto [size, owner, pending, step, card, causes] = shortage;
   size_t own_limit = owner ? ledger.by_owner[*owner].limit : kNoLimit;
   if (own_limit != kNoLimit && size > own_limit - std::min(own_limit, ledger.by_owner[*owner].bytes))
     return setting.owners.name(*owner) + "'s own limit is " + format_size(own_limit) +
@@ -63,7 +63,7 @@ std::string describe(const Shortage& shortage, const PoolSetting& setting, const
     text += "The card has " + format_size(free) + " free of " + format_size(total) + "; others hold " +
             format_size(others) + " (contexts, other allocators and processes). ";
   }
-  return text + shortage.neighbours + advice_on(shortage, setting, budget);
+  return text + shortage.causes + advice_on(shortage, setting, budget);
 }
 
 std::string describe_no_room_to_return(size_t bytes, DeviceMemory card, const PoolSetting& setting,
@@ -73,14 +73,6 @@ std::string describe_no_room_to_return(size_t bytes, DeviceMemory card, const Po
   if (budget.limit != kNoLimit) text += " of its limit of " + format_size(budget.limit);
   return text + ", and the card has " + format_size(card.free) + " free of " + format_size(card.total) +
          ". Free some memory, or put something else to sleep, and try again";
-}
-
-void warn_of_overflow(const PoolSetting& setting, const Budget& budget) noexcept try {
-  if (!setting.warn) return;
-  setting.warn(title_of(setting) + " is full at " + format_size(budget.ledger.on_card()) +
-               ", and has begun to overflow into host memory. Kernels that use those bytes are slower");
-} catch (const std::exception&) {
-  // The statistics still count it.
 }
 
 }  // namespace vrampool::core

@@ -13,7 +13,7 @@ struct Shortage {
   size_t pending;
   size_t growth_step;
   std::optional<DeviceMemory> card;  // none for pinned memory
-  std::string neighbours = {};       // what they hold, in whole sentences
+  std::string causes = {};           // such as what the neighbours hold, in whole sentences
 };
 
 constexpr const char* kSlabsCannot =
@@ -23,6 +23,5 @@ std::string title_of(const PoolSetting& setting);
 std::string describe(const Shortage& shortage, const PoolSetting& setting, const Budget& budget);
 std::string describe_no_room_to_return(size_t bytes, DeviceMemory card, const PoolSetting& setting,
                                        const Budget& budget);
-void warn_of_overflow(const PoolSetting& setting, const Budget& budget) noexcept;
 
 }  // namespace vrampool::core

@@ -7,17 +7,17 @@ namespace vrampool::core {
 
 // What the card must have free for a request that has just failed. 0 unless it is the card that is full,
 // since no neighbour can raise a limit.
-size_t Pool::lacking_on_card(Region& region, const Request& request) {
+size_t Pool::lacking_on_card(Heap& heap, const Request& request) {
   const Ledger& ledger = budget_.ledger;
   size_t size = range_size(request), live = ledger.in_use - std::min(ledger.in_use, ledger.overflow);
   if (!setting_.appeal || !budget_.owner_may_take(request) ||
       size > budget_.limit - std::min(budget_.limit, live))
     return 0;
-  if (size_t refused = region.arena.refused(size)) return refused;
+  if (size_t refused = heap.arena.refused(size)) return refused;
   // A pool that may overflow stops short of asking the driver.
   size_t growth = round_up(size, kPageSize);
   bool has_stopped = budget_.overflow_limit > 0 && growth <= budget_.limit - ledger.on_card() &&
-                     growth > (region.arena.enter(), budget_.room());
+                     growth > (heap.arena.enter(), budget_.room());
   return has_stopped ? growth + budget_.spared() : 0;
 }
 
@@ -30,23 +30,23 @@ bool Pool::ask_neighbours(Lock& lock, Appeal& appeal, size_t bytes, Favour deare
   return is_worth_a_try;
 }
 
-Range* Pool::take_from_sharers(Lock& lock, Region& region, const Request& request, Lane& source) {
-  std::unique_ptr<Appeal> asked = lacking_on_card(region, request) ? appeal() : nullptr;
-  while (asked && ask_neighbours(lock, *asked, lacking_on_card(region, request), Favour::unused_memory,
+Range* Pool::take_from_sharers(Lock& lock, Heap& heap, const Request& request, Lane& source) {
+  std::unique_ptr<Appeal> asked = lacking_on_card(heap, request) ? appeal() : nullptr;
+  while (asked && ask_neighbours(lock, *asked, lacking_on_card(heap, request), Favour::unused_memory,
                                  request.wrap_wait))
-    if (Range* block = take_from_supply(region, request, source, true)) return block;
+    if (Range* block = take_from_supply(heap, request, source, true)) return block;
   return nullptr;
 }
 
-Range* Pool::take_from_neighbours(Lock& lock, Region& region, const Request& request, Lane& source,
+Range* Pool::take_from_neighbours(Lock& lock, Heap& heap, const Request& request, Lane& source,
                                   Appeal& appeal) {
   for (;;) {
-    size_t bytes = lacking_on_card(region, request);
+    size_t bytes = lacking_on_card(heap, request);
     // The pool has not waited for its own pending memory if that alone was too little.
-    size_t least = bytes - std::min(bytes, pending_in_regions());
-    if (least < bytes && least > (region.arena.enter(), setting_.driver.memory().free)) bytes = least;
+    size_t least = bytes - std::min(bytes, pending_in_heaps());
+    if (least < bytes && least > (heap.arena.enter(), setting_.driver.memory().free)) bytes = least;
     if (!ask_neighbours(lock, appeal, bytes, Favour::sleep, request.wrap_wait)) return nullptr;
-    if (Range* block = try_remedies(lock, region, request, source)) return block;
+    if (Range* block = try_remedies(lock, heap, request, source)) return block;
   }
 }
 
@@ -86,7 +86,7 @@ bool Pool::give_spare() {
       shrink(lock, 0, kept, Trim::to_floor_no_wait);
     size_t kept = kept_from_neighbours();
     bool may_gain = budget_.ledger.on_card() > kept &&
-                    (pending_in_regions() > 0 ||
+                    (pending_in_heaps() > 0 ||
                      (main_.arena.has_supply() && main_.arena.supply().freeable_with_wait(kept) > 0));
     if (!may_gain || std::chrono::steady_clock::now() > until) return budget_.ledger.released_ever > released;
     Unlocked unlocked(lock);

@@ -32,40 +32,44 @@ Address Pool::allocate_unusual(Request request) {
                   : !is_on_host            ? Sighting{key_of(request.stream, setting_.driver)}
                   : request.knows_its_uses ? Sighting{kKeyOfHost | request.owner}
                                            : sight(request.stream);
+  RegionId region = is_on_host ? 0 : regions::current();
 
   Lock lock(lock_);
   await_opening(lock, request.wrap_wait);
-  Region& region = region_numbered(has_regions_ ? regions::current() : 0);
-  require_awake(region);
-  Stay stay(region);
-  if (region.has_freed_strays && request.size > kLargestSmall) region.has_freed_strays = !drop_strays(region);
+  Heap& heap = heap_for(region);
   // As the fast path would place it, so that observing changes nothing.
-  Lane& lane = capture                          ? region.arena.lane_for(capture, seen.key)
-               : request.is_vouched && seen.key ? region.arena.vouched_lane_for(seen.key)
-                                                : region.arena.lane_for(seen.key);
+  Lane& lane = capture                          ? heap.arena.lane_for(capture, seen.key)
+               : request.is_vouched && seen.key ? heap.arena.vouched_lane_for(seen.key)
+                                                : heap.arena.lane_for(seen.key);
   // The host touches such a block at once, so not even its own stream's order can vouch for it.
   bool awaits_own_stream = is_on_host && seen.key && !request.knows_its_uses;
-  if (awaits_own_stream) note_stream(region, request.stream, seen);
+  if (awaits_own_stream) note_stream(heap, request.stream, seen);
   PoolEvent event{setting_.kind, setting_.device, 0,
                   request.size,  request.owner,   is_on_host ? 0 : lane.stream,
-                  line,          region.id};
+                  line,          region};
+  RegionUsage* usage = region ? &budget_.ledger.by_region[region] : nullptr;
+  Range* block = nullptr;
   try {
     if (request.size > kLargestRequest) report_shortage(request.size, request.owner);
-    event.start = serve(lock, region, request, lane);
+    block = serve(lock, heap, request, lane);
   } catch (const Error&) {
     if (!request.has_fallback) observers_.tell(&Observer::failed, event);
     throw;
   }
-  if (region.id) region.in_use += round_up(request.size, kAlignment);
-  if (awaits_own_stream) add_user(find_live(event.start, Match::start), request.stream, seen);
+  event.start = as_seen(block).start;
+  block->region = region;
+  if (usage) usage->bytes += as_seen(block).size, heap.in_use += as_seen(block).size;
+  if (awaits_own_stream) add_user(block, request.stream, seen);
   observers_.tell(&Observer::allocated, event);
 
   // A graph would replay the filling, and its block can't be checked while the graph may still run.
   if (guards_ && !capturing) {
     Unlocked unlocked(lock);
     try {
-      DeviceScope scope(setting_.driver, region.arena.context_device());
-      guards_->arm({event.kind, event.device, event.start, event.size, event.owner, line}, request.stream);
+      as_work([&] {
+        DeviceScope scope(setting_.driver, heap.arena.context_device());
+        guards_->arm({event.kind, event.device, event.start, event.size, event.owner, line}, request.stream);
+      });
     } catch (...) {
       free(event.start, StreamRef{});
       throw;
@@ -74,71 +78,126 @@ Address Pool::allocate_unusual(Request request) {
   return event.start;
 }
 
-[[gnu::noinline]] Range* Pool::place(Lock& lock, Region& region, Request request, Lane& lane) {
+[[gnu::noinline]] Range* Pool::place(Lock& lock, Heap& heap, Request request, Lane& lane) {
   size_t size = range_size(request);
-  region.arena.note_request(size);
+  heap.arena.note_request(size);
   blocks_.prepare();
 
   ++lane.blocks;  // which also keeps the lane from being swept meanwhile
   Range* block = nullptr;
   try {
-    if (region.reclaimer.uses.bytes() > 0 && setting_.is_device_memory() && lane.stream && !lane.held)
+    if (heap.reclaimer.uses.bytes() > 0 && setting_.is_device_memory() && lane.stream && !lane.held)
         [[unlikely]]
-      note_stream(region, request.stream, {lane.stream, false, setting_.device});
-    region.reclaimer.fence_early_if_due();
-    if (budget_.owner_may_take(request))
-      block = region.arena.take_at_hand(size, region.arena.source_for(lane));
+      note_stream(heap, request.stream, {lane.stream, false, setting_.device});
+    heap.reclaimer.fence_early_if_due();
+    if (budget_.owner_may_take(request)) block = heap.arena.take_at_hand(size, heap.arena.source_for(lane));
     if (!block) [[unlikely]]
-      block = find_room(lock, region, request, lane);
+      block = find_room(lock, heap, request, lane);
   } catch (...) {
     --lane.blocks;
     throw;
   }
   block->lane = &lane;
-  block->region = region.id;
+  block->region = static_cast<RegionId>(heap.number);  // the first of the heap's regions
+  block->used_at = launches_;
+  block->used_by = 0;
   blocks_.insert(block);
+  if (has_any_away()) [[unlikely]]
+    admit(lock, heap, block, request);
   return block;
 }
 
-Region& Pool::region_numbered(RegionId id) {
-  Region* region = &main_;
-  while (region->id != id && region->next) region = region->next.get();
-  if (region->id == id) return *region;
-  auto fresh = std::make_unique<Region>(setting_, blocks_, id);
-  for (int peer : main_.arena.peers()) fresh->arena.open_to(peer);
-  return *(region->next = std::move(fresh));
+void Pool::await_opening(Lock& lock, WaitWrapper wrap_wait) {
+  auto wait = [&] { as_work([] {}); };
+  while (is_shut_) (Unlocked(lock), wrap_wait ? wrap_wait(wait) : wait());
 }
 
-size_t Pool::in_use_of(const Region& region) {
-  if (region.id) return region.in_use;
+Heap& Pool::heap_for(RegionId region) {
+  int number = Heap::number_for(region);
+  Heap* heap = &main_;
+  while (heap->number != number && heap->next) heap = heap->next.get();
+  if (heap->number == number) return *heap;
+  auto fresh = std::make_unique<Heap>(setting_, blocks_, number);
+  for (int peer : main_.arena.peers()) fresh->arena.open_to(peer);
+  return *(heap->next = std::move(fresh));
+}
+
+// `to_be_freed`: observers hear of the free alone.
+void Pool::count_as(Range* block, Range::Rest rest, bool to_be_freed) {
+  bool was_awake = block->is_awake();
+  block->rest = rest;
+  if (was_awake == block->is_awake()) return;
+  size_t size = as_seen(block).size, step = was_awake ? -size : size;
+  was_awake ? budget_.ledger.note_asleep(block->owner, size)
+            : budget_.ledger.note_awake(block->owner, size, to_be_freed);
+  heap_of(block).asleep -= step;
+  if (block->region) {
+    RegionUsage& usage = budget_.ledger.by_region.at(block->region);
+    usage.bytes += step, usage.asleep -= step, heap_of(block).in_use += step;
+  }
+  if (!to_be_freed) observers_.tell(was_awake ? &Observer::slept : &Observer::woke, event_for(block));
+}
+
+size_t Pool::in_use_of(const Heap& heap) {
+  if (heap.number) return heap.in_use;
   size_t bytes = budget_.ledger.in_use;
-  for_each_region([&](const Region& named) { bytes -= named.in_use; });
+  for_each_heap([&](const Heap& named) { bytes -= named.in_use; });
   return bytes;
 }
 
-void Pool::expect_regions() {
+std::shared_ptr<void> Pool::take_unordered(size_t size, Owner owner) {
   Lock lock(lock_);
-  has_regions_ = setting_.is_device_memory();
-  note_unusual();
+  Arena& arena = main_.arena;
+  DeviceScope scope = arena.enter();
+  Request request{size, {}, owner};
+  main_.reclaimer.settle();
+  blocks_.prepare();
+  Range* block = take_from_supply(main_, request, arena.clean(), false);
+  if (size_t slab = round_up(range_size(request), arena.growth_step()); !block && slab <= budget_.room()) {
+    struct Promise {
+      Pool& pool;
+      size_t bytes;
+      ~Promise() {
+        pool.budget_.promised -= bytes;
+        pool.recount();
+      }
+    } promise{*this, slab};
+    budget_.promised += slab;
+    arena.add_slab(slab, lock);
+  }
+  blocks_.prepare();
+  if (!block) block = take_from_supply(main_, request, arena.clean(), true);
+  if (!block) report_shortage(size, owner);
+  block->lane = &arena.streamless();
+  ++block->lane->blocks;
+  blocks_.insert(block);
+  hand_out(block, owner);
+  observers_.tell(&Observer::allocated, event_for(block));
+  lock.unlock();
+  return {reinterpret_cast<void*>(as_seen(block).start), [this, block](void*) {
+            Lock held(lock_);
+            note_free(main_, block);
+            main_.arena.put_back(block, main_.arena.clean());
+          }};
 }
 
 bool Pool::pass_blocks_on(StreamKey destroyed, StreamKey heir) {
   Lock lock(lock_);
   bool has_passed = false;
-  for_each_region([&](Region& region) { has_passed |= region.arena.lanes().pass_on(destroyed, heir); });
+  for_each_heap([&](Heap& heap) { has_passed |= heap.arena.lanes().pass_on(destroyed, heir); });
   return has_passed;
 }
 
 bool Pool::has_lane_for(StreamKey stream) {
   Lock lock(lock_);
   bool has_one = false;
-  for_each_region([&](Region& region) { has_one |= region.arena.lanes().has(stream); });
+  for_each_heap([&](Heap& heap) { has_one |= heap.arena.lanes().has(stream); });
   return has_one;
 }
 
 void Pool::forget_handle(std::optional<Stream> stream) {
   Lock lock(lock_);
-  for_each_region([&](Region& region) { region.reclaimer.uses.forget_handle(stream); });
+  for_each_heap([&](Heap& heap) { heap.reclaimer.uses.forget_handle(stream); });
 }
 
 Sighting Pool::sight(StreamRef stream) {
@@ -171,49 +230,53 @@ Sighting Pool::sight_capturing(StreamRef stream, std::shared_ptr<Capture>* found
 
 std::optional<std::pair<Block, LoanTag>> Pool::begin_loan(Address inside, LoanTag tag) {
   Lock lock(lock_);
-  await_opening(lock);
   Range* block = find_live(inside, Match::inside);
   if (!block) return std::nullopt;
-  if (!loans_.holds_on_card(block)) require_awake(region_of(block));
   return std::pair(as_seen(block), loans_.begin(block, tag));
 }
 
 std::optional<uint64_t> Pool::buffer_id_of(Address start, LoanTag fresh) {
   Lock lock(lock_);
   Range* block = find_live(start, Match::start);
-  return block ? std::optional(loans_.buffer_id(block, fresh)) : std::nullopt;
+  if (!block) return std::nullopt;
+  uint64_t id = loans_.tag_of(block, fresh);
+  auto add_moves = [&](Address, const Page& page) { id += page.moves; };
+  if (PageSupply* supply = heap_of(block).arena.pages())
+    for_each_part(*block, [&](Span part) { supply->pages().for_each(part, add_moves); });
+  return id;
 }
 
 void Pool::keep_on_card(Block bytes, const char* reason, LoanTag (*fresh_tag)()) {
   Lock lock(lock_);
   blocks_.for_each([&](Range* block) {
     bool overlaps = bytes.start - block->start < block->size || block->start - bytes.start < bytes.size;
-    if (overlaps && block->state == Range::State::live && block->presence == Range::Presence::present &&
-        region_of(block).is_awake())
-      loans_.keep_on_card(block, fresh_tag(), reason);
+    if (overlaps && block->state == Range::State::live) loans_.keep_on_card(block, fresh_tag(), reason);
   });
 }
 
-std::optional<Block> Pool::resume_loan(LoanTag tag) {
+std::optional<Block> Pool::block_tagged(LoanTag tag) {
   Lock lock(lock_);
-  auto is_at_rest = [&] { return loans_.tagged(tag) && !loans_.holds_on_card(loans_.tagged(tag)); };
-  if (is_at_rest()) await_opening(lock);
-  if (is_at_rest()) require_awake(region_of(loans_.tagged(tag)));
-  if (is_at_rest() && loans_.tagged(tag)->presence == Range::Presence::spilled) return std::nullopt;
-  const Range* block = loans_.resume(tag);
+  const Range* block = loans_.tagged(tag);
   return block ? std::optional(as_seen(block)) : std::nullopt;
+}
+
+std::optional<Block> Pool::resume_loan(LoanTag tag, bool only_if_held) {
+  Lock lock(lock_);
+  const Range* block = loans_.tagged(tag);
+  if (!block || (only_if_held && !loans_.holds_on_card(block))) return std::nullopt;
+  return loans_.resume(block), as_seen(block);
 }
 
 void Pool::end_loan(Address start) {
   Lock lock(lock_);
   Range* block = blocks_.find(start - guard_);
-  if (loans_.end(block)) region_of(block).arena.put_back(block, *block->lane);
+  if (loans_.end(block)) heap_of(block).arena.put_back(block, *block->lane);
 }
 
 std::vector<PageRef> Pool::pages_under(Block bytes, PageListener listener) {
   Lock lock(lock_);
-  Region& region = has_regions_ ? region_of(find(bytes.start, Match::inside)) : main_;
-  return region.arena.supply().pages_under(bytes.start, bytes.size, listener);
+  Heap& heap = main_.next ? heap_of(find(bytes.start, Match::inside)) : main_;
+  return heap.arena.supply().pages_under(bytes.start, bytes.size, listener);
 }
 
 std::optional<Block> Pool::block_at(Address address, Match match) {
@@ -240,14 +303,10 @@ Range* Pool::find(Address address, Match match) {
   Range* found = blocks_.find(address - guard_);
   if (found || match == Match::start) return found;
   bool may_be_ours = !setting_.maps_pages;
-  for_each_region([&](Region& region) {
-    if (PageSupply* pages = region.arena.pages()) may_be_ours |= pages->has_address(address);
+  for_each_heap([&](Heap& heap) {
+    if (PageSupply* pages = heap.arena.pages()) may_be_ours |= pages->has_address(address);
   });
-  if (may_be_ours)
-    blocks_.for_each([&](Range* block) {
-      if (address - block->start < block->size) found = block;
-    });
-  return found;
+  return may_be_ours ? blocks_.holding(address) : nullptr;
 }
 
 void Pool::add_observer(Observer& observer) {
@@ -262,7 +321,7 @@ void Pool::add_observer(Observer& observer) {
   std::ranges::sort(live, {}, &Range::start);  // so that a replay lays them out alike
   for (const Range* block : live) {
     observer.found(event_for(block));
-    if (block->presence != Range::Presence::present) observer.slept(event_for(block));
+    if (!block->is_awake()) observer.slept(event_for(block));
   }
 }
 
@@ -273,11 +332,7 @@ void Pool::remove_observer(Observer& observer) {
 }
 
 void Pool::note_unusual() {
-  bool is_off_card = is_shut_ || budget_.ledger.asleep > 0 || budget_.ledger.overflow > 0;
-  for_each_region([&](const Region& region) { is_off_card |= !region.is_awake(); });
-  if (is_off_card) has_been_off_card_ = true;
-  may_be_off_card_.store(is_off_card, std::memory_order_relaxed);
-  is_unusual_ = observers_.any() || guards_ || !setting_.is_device_memory() || has_regions_ || is_off_card;
+  is_unusual_ = observers_.any() || guards_ || !setting_.is_device_memory() || is_shut_;
   usual_sizes_.store(is_unusual_ ? 0 : kLargestRequest, std::memory_order_relaxed);
 }
 

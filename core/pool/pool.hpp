@@ -6,8 +6,8 @@
 
 #include "observe/guards.hpp"
 #include "pool/budget.hpp"
+#include "pool/heap.hpp"
 #include "pool/loans.hpp"
-#include "pool/region.hpp"
 
 namespace vrampool::core {
 
@@ -45,15 +45,17 @@ class Pool {
   std::optional<Block> block_at(Address address, Match match);
   std::vector<Block> blocks_of(Owner owner);
 
-  // Keeps the block at this address from reuse, even once it is freed, until the loan ends.
+  // Keeps the block at this address from reuse, even once it is freed, and on its pages, until the loan ends.
   // Unless the block has a tag already, it takes this one.
   std::optional<std::pair<Block, LoanTag>> begin_loan(Address inside, LoanTag tag);
-  // See Loans::buffer_id. It wakes nothing.
+  // No later block has it, nor this one on other pages.
   std::optional<uint64_t> buffer_id_of(Address start, LoanTag fresh);
   // The live blocks among these bytes stay on their pages until they are freed.
   void keep_on_card(Block bytes, const char* reason, LoanTag (*fresh_tag)());
-  // One more loan, unless the block has been put back.
-  std::optional<Block> resume_loan(LoanTag tag);
+  // None if it has been put back.
+  std::optional<Block> block_tagged(LoanTag tag);
+  // One more loan of such a block.
+  std::optional<Block> resume_loan(LoanTag tag, bool only_if_held);
   void end_loan(Address start);
   void count_loose_loan(LoanTag tag, int step) { void(Lock(lock_)), loans_.count_loose(tag, step); }
   void settle_loans_with(Loans::Settle settle) { loans_.settle = settle; }
@@ -97,54 +99,18 @@ class Pool {
   // Whether all queued work ends within a moment. False while a capture is open.
   bool is_idle();
 
-  // From now on, a thread's blocks go to the region that it is in.
-  void expect_regions();
-
-  // Sleep, in the steps that sleep/moves.cpp takes. One thread at a time may take them.
-  using Deadline = std::chrono::steady_clock::time_point;
-  std::vector<Region*> regions();  // they last as long as the pool
-  // While a pool is shut, whoever needs its pages rouses the process first.
-  void set_shut(bool is_shut);
-  // Needs no lock, in the thread that takes the steps.
-  static bool is_asleep(const Region& region) { return region.state == Region::State::asleep; }
-  bool sleeps_with_process();
-  // Refuses a pool on slabs.
-  void require_pages();
-  // False if queued work outlasts the deadline, or a capture is open.
-  bool await_work(Region& region, Deadline deadline);
-  // Makes the batches. False if some call is in the middle of using the region.
-  bool begin_sleep(Region& region);
-  // The blocks leave the books before their pages, so that no more is ever in use than is reserved.
-  void commit_to_sleep(Region& region) noexcept;
-  void vacate(Region& region, const Batch& batch) noexcept;
-  void begin_wake(Region& region);
-  void refill(Region& region, const Batch& batch, bool may_overflow);
-  std::vector<Span> sleeping_blocks(Region& region);
-  // Ends either move, or undoes its beginning.
-  void end_move(Region& region, Region::State state) noexcept;
-  void discard(Region& region);
-  // What the region needs to wake.
-  size_t vacated_bytes(Region& region);
-  void require_room(size_t bytes, bool may_overflow);
-  // For the observers, once a wake has given up.
-  void note_failed_wake(Region& region, Owner owner);
-  // By every remedy short of overflow, each with a bounded wait. Any thread may call it.
+  // On the card, by every remedy short of overflow, each with a bounded wait. Any thread may call it.
   bool make_room(const std::function<size_t()>& wanted, Appeal* appeal);
-
-  // Of the pinned pool. It asks no provider, and threads pin their blocks side by side.
-  std::shared_ptr<void> take_backup(size_t size, Owner owner);
-  void require_room_for_backup(size_t bytes);
-
-  // Takes the pages that a block has to itself off the card, and their contents are lost. The caller has
-  // waited for the work on it. Returns their bytes, or with `only_ask`, what they would be.
-  size_t spill(Address start, bool only_ask);
-  // Gives a spilled block pages again, with any contents.
-  void unspill(Address start);
-  // Wakes the process if need be, and refuses an address in a region that sleeps.
-  void require_awake(Address inside);
-  // False only if all of the pool's blocks are on the card. Needs no lock.
-  bool may_be_off_card() const { return may_be_off_card_.load(std::memory_order_relaxed); }
+  // For when what reserve() took has gone back.
+  void regrow_to_floor() noexcept;
+  // These three need no lock. The first: a page is off the card, or a block is not awake.
+  bool has_any_away() const { return has_any_away_.load(std::memory_order_relaxed); }
   bool has_been_off_card() const { return has_been_off_card_; }
+  bool may_overflow() const { return budget_.overflow_limit > 0; }
+
+  // Of the pinned pool, for a caller that finishes its own work on the block. It asks no provider, and
+  // threads pin their blocks side by side.
+  std::shared_ptr<void> take_unordered(size_t size, Owner owner);
 
   size_t unused() { return void(Lock(lock_)), budget_.ledger.unused(); }
   // Fences first, so that `pending` is what is really unfinished.
@@ -160,6 +126,7 @@ class Pool {
   const Ledger& unlocked_ledger() const { return budget_.ledger; }
 
  private:
+  friend class Mover;
   using Lock = SpinLock::Held;
 
   static constexpr size_t kLargestRequest = kSizeBound / 2;
@@ -170,26 +137,24 @@ class Pool {
     return {block->start + guard_, block->size - 2 * guard_, block->subdivided, block->owner};
   }
 
-  // The lock may be let go in `visit`, since regions are only ever added at the end.
+  // The lock may be let go in `visit`, since heaps are only ever added at the end.
   template <class Visit>
-  void for_each_region(Visit visit) {
-    for (Region* region = &main_; region; region = region->next.get()) visit(*region);
-  }
-  template <class Visit>
-  void for_each_awake(Visit visit) {
-    for_each_region([&](Region& region) { region.is_awake() ? void(visit(region)) : void(); });
+  void for_each_heap(Visit visit) {
+    for (Heap* heap = &main_; heap; heap = heap->next.get()) visit(*heap);
   }
 
   // fast_path.hpp
-  Address serve(Lock& lock, Region& region, const Request& request, Lane& lane);
-  Address hand_out(Range* block, Owner owner);
+  Range* serve(Lock& lock, Heap& heap, const Request& request, Lane& lane);
+  void hand_out(Range* block, Owner owner);
 
   // pool.cpp
   [[gnu::noinline]] Address allocate_unusual(Request request);
-  Range* place(Lock& lock, Region& region, Request request, Lane& lane);
-  Region& region_numbered(RegionId id);
-  Region& region_of(const Range* block) { return region_numbered(block->region); }
-  size_t in_use_of(const Region& region);
+  Range* place(Lock& lock, Heap& heap, Request request, Lane& lane);
+  void await_opening(Lock& lock, WaitWrapper wrap_wait = nullptr);
+  Heap& heap_for(RegionId region);
+  Heap& heap_of(const Range* block) { return heap_for(block->region); }
+  void count_as(Range* block, Range::Rest rest, bool to_be_freed = false);
+  size_t in_use_of(const Heap& heap);
   Range* find(Address address, Match match);
   Range* find_live(Address address, Match match);
   Sighting sight(StreamRef stream);
@@ -201,54 +166,50 @@ class Pool {
   bool free_carefully(Address start, StreamRef stream);
   Lane* lane_for_unordered(Range* block, StreamRef stream, Sighting seen);
   void add_user(Range* block, StreamRef stream, Sighting seen) noexcept;
-  void note_stream(Region& region, StreamRef stream, Sighting seen) noexcept;
-  Use use_of(Region& region, StreamRef stream, Sighting seen);
-  void note_free(Region& region, Range* block);
+  void note_stream(Heap& heap, StreamRef stream, Sighting seen) noexcept;
+  Use use_of(Heap& heap, StreamRef stream, Sighting seen);
+  void note_free(Heap& heap, Range* block);
   void check_guards(Address start);
+  void release_off_card(Heap& heap) noexcept;
+  void as_work(const std::function<void()>& action) {
+    setting_.keeper&& setting_.is_device_memory() ? setting_.keeper->as_work(action) : action();
+  }
 
   // remedies.cpp
-  Range* find_room(Lock& lock, Region& region, const Request& request, Lane& lane);
+  Range* find_room(Lock& lock, Heap& heap, const Request& request, Lane& lane);
   bool ask_providers(Lock& lock, size_t size, const std::function<size_t()>& missing,
                      const std::function<bool()>& try_again);
-  Range* try_remedies(Lock& lock, Region& region, const Request& request, Lane& source,
+  Range* try_remedies(Lock& lock, Heap& heap, const Request& request, Lane& source,
                       bool may_ask_neighbours = false);
-  Range* take_from_supply(Region& region, const Request& request, Lane& source, bool may_grow,
+  Range* take_from_supply(Heap& heap, const Request& request, Lane& source, bool may_grow,
                           bool is_last_try = false);
-  Range* take_with_overflow(Region& region, const Request& request, Lane& source, size_t host_room);
-  Range* wait_rather_than_grow(Lock& lock, Region& region, const Request& request, Lane& source);
-  Range* keep_to_own_limit(Lock& lock, Region& region, const Request& request, Lane& source);
+  Range* take_with_overflow(Heap& heap, const Request& request, Lane& source);
+  void admit(Lock& lock, Heap& heap, Range* block, const Request& request);
+  Range* wait_rather_than_grow(Lock& lock, Heap& heap, const Request& request, Lane& source);
+  Range* keep_to_own_limit(Lock& lock, Heap& heap, const Request& request, Lane& source);
   void outgrow_slabs(size_t size, Lane& source);
-  Range* wait_rather_than_fail(Lock& lock, Region& region, const Request& request, Lane& source);
-  bool take_from_regions(const Region* taker, size_t bytes, const std::function<void(Region&)>& wait);
+  Range* wait_rather_than_fail(Lock& lock, Heap& heap, const Request& request, Lane& source);
+  bool take_from_heaps(const Heap* taker, size_t bytes, const std::function<void(Heap&)>& wait);
   [[noreturn, gnu::cold]] void report_shortage(size_t size, std::optional<Owner> owner,
-                                               Appeal* appeal = nullptr);
+                                               Appeal* appeal = nullptr, const std::string& cause = "");
 
   // neighbours.cpp
-  size_t lacking_on_card(Region& region, const Request& request);
+  size_t lacking_on_card(Heap& heap, const Request& request);
   bool ask_neighbours(Lock& lock, Appeal& appeal, size_t bytes, Favour dearest,
                       WaitWrapper wrap_wait = nullptr);
-  Range* take_from_sharers(Lock& lock, Region& region, const Request& request, Lane& source);
-  Range* take_from_neighbours(Lock& lock, Region& region, const Request& request, Lane& source,
-                              Appeal& appeal);
+  Range* take_from_sharers(Lock& lock, Heap& heap, const Request& request, Lane& source);
+  Range* take_from_neighbours(Lock& lock, Heap& heap, const Request& request, Lane& source, Appeal& appeal);
   size_t kept_from_neighbours() const;
 
   // sizing.cpp
   void shrink(Lock& lock, size_t target, size_t floor, Trim how);
-  void shrink(Lock& lock, Region& region, size_t target, size_t floor, Trim how);
-  void wait_as_a_cache_would(Lock& lock, Region& region);
-  size_t share_of(const Region& region, size_t whole) const;
-  size_t pending_in_regions();
-  size_t pending() { return pending_in_regions() + loans_.freed_bytes(); }
+  void shrink(Lock& lock, Heap& heap, size_t target, size_t floor, Trim how);
+  void wait_as_a_cache_would(Lock& lock, Heap& heap);
+  size_t share_of(const Heap& heap, size_t whole) const;
+  size_t pending_in_heaps();
+  // Free bytes of pages that are asleep are not reserved.
+  size_t pending() { return std::min(pending_in_heaps() + loans_.freed_bytes(), budget_.ledger.unused()); }
   void recount();
-
-  // sleeping.cpp
-  void await_opening(Lock& lock, WaitWrapper wrap_wait = nullptr);
-  bool drop_strays(Region& region);
-  void require_awake(const Region& region) const;
-  void set_presence(Range* block, Range::Presence presence, bool to_be_freed = false);
-  void free_absent(Region& region, Range* block, CaptureList open);
-  void regrow_to_floor() noexcept;
-  void release_vacated(Region& region) noexcept;
 
   // Keeps the ledger true to the supply, however a call ends.
   struct Recount {
@@ -259,16 +220,16 @@ class Pool {
   SpinLock lock_;
   // Sizes from 1 to this take the fast path. It is 0 while the pool is unusual.
   std::atomic<size_t> usual_sizes_ = 0;
-  // It has host memory, observers, guards or regions, or blocks that are not all on the card.
-  bool is_unusual_ = false;
-  bool has_regions_ = false, is_shut_ = false, has_overflowed_ = false;
-  std::atomic<bool> may_be_off_card_ = false, has_been_off_card_ = false;
+  // It has host memory, observers or guards, or is shut: whoever wants memory then goes to the keeper first.
+  bool is_unusual_ = false, is_shut_ = false;
+  std::atomic<bool> has_any_away_ = false, has_been_off_card_ = false;
+  uint32_t launches_ = 0;  // that the mover has heard of
   const PoolSetting setting_;
   const size_t guard_;
   const bool has_peers_;
   Observers observers_;
   BlockTable blocks_;
-  Region main_{setting_, blocks_, 0};
+  Heap main_{setting_, blocks_, 0};
   Budget budget_{setting_};
   Loans loans_;
   std::unique_ptr<Guards> guards_;

@@ -98,6 +98,13 @@ bool Reclaimer::wait_until(std::chrono::steady_clock::time_point deadline, SpinL
   return true;
 }
 
+void Reclaimer::note_standstill() {
+  arena_.lanes().release_dead_graphs(fences_.now());
+  arena_.end_epoch();
+  fences_.note_standstill();
+  collect();
+}
+
 bool Reclaimer::wait_for_idle_device(std::chrono::steady_clock::time_point deadline, SpinLock::Held& lock) {
   // On a card that other processes use, even an idle device's event waits for its turn.
   constexpr std::chrono::milliseconds kTurn(10);

@@ -51,11 +51,8 @@ class Reclaimer {
   bool wait_a_moment();
   // For all queued work, of which some may never finish. True if it has.
   bool wait_until(std::chrono::steady_clock::time_point deadline, SpinLock::Held& lock);
-  // The same, even if that work has outlasted such a wait before.
-  bool wait_again_until(std::chrono::steady_clock::time_point deadline, SpinLock::Held& lock) {
-    given_up_on_ = 0;
-    return wait_until(deadline, lock);
-  }
+  // For a device that is known to have no work left.
+  void note_standstill();
   // Also for the work that other threads queue meanwhile.
   bool wait_for_idle_device(std::chrono::steady_clock::time_point deadline, SpinLock::Held& lock);
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "observe/owners.hpp"
+#include "observe/ledger.hpp"
 #include "order/captures.hpp"
 #include "pool/appeal.hpp"
 #include "supply/page_sizes.hpp"
@@ -17,13 +17,29 @@ enum class Cost {
   cache,          // memory that a library keeps beside the pool, or blocks that it is done with
   garbage,        // what Python's collector would free
   workspace,      // kept by a library from its first call. Only a leak check goes this far
-  idle_variable,  // a persistent variable that is closed, which must come back at its next use
+  idle_variable,  // a closed persistent variable, or what mere use woke of a region. It may come back
 };
 
 // What a device pool asks for when garbage was not enough, and before it overflows. Each is asked alone and
 // for no more than is missing, again and again until its providers have nothing left to give.
 constexpr Cost kLastResorts[] = {Cost::idle_variable};
 constexpr bool is_last_resort(Cost cost) { return cost > Cost::workspace; }
+
+class Pool;
+struct Range;
+
+// Whoever moves pages. Each call runs outside the pool's lock.
+class Keeper {
+ public:
+  // Runs the action once the pools are not shut, and no page moves meanwhile.
+  virtual void as_work(const std::function<void()>& action) = 0;
+  // Wakes the pages under a block that is about to be handed out. False if there is no room.
+  virtual bool admit(Pool& pool, Range& block) = 0;
+  virtual void release_spare_host_pages() noexcept = 0;
+
+ protected:
+  ~Keeper() = default;
+};
 
 struct PoolSetting {
   Driver& driver;
@@ -39,10 +55,7 @@ struct PoolSetting {
   std::string (*find_line)(bool may_take_gil);  // of Python, on the calling thread
   bool has_guards;
   PageRules page_rules{};
-  // Runs outside the lock while the pool is shut, and returns once the process is awake.
-  void (*rouse)() = nullptr;
-  // Runs under the lock, when the pool first overflows.
-  void (*warn)(const std::string& text) = nullptr;
+  Keeper* keeper = nullptr;        // with none, no page ever leaves the card
   Appeal::Maker appeal = nullptr;  // none if the pool has no neighbours
   bool is_watched = false;         // so it hears of a stream's end
 
@@ -73,7 +86,7 @@ struct Block {
   Owner owner = 0;
 };
 
-// A block's start is found in constant time. An address inside one costs a pass over the live blocks.
+// A block's start is found in constant time, and an address inside one by an index.
 enum class Match { start, inside };
 
 // What a pool tells other processes.
@@ -89,7 +102,8 @@ struct Statistics {
   uint64_t driver_calls;
   std::vector<std::pair<std::string, size_t>> by_owner;
   size_t asleep = 0, overflow = 0;
-  std::vector<std::pair<std::string, size_t>> by_region{};
+  std::vector<std::pair<std::string, RegionUsage>> by_region{};
+  uint64_t paged_in = 0, paged_out = 0;
   std::map<std::string, size_t> immovable{};
 };
 

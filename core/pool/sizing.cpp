@@ -22,7 +22,6 @@ void Pool::reserve(size_t bytes) {
   size_t step = main_.arena.growth_step(), limit = budget_.limit;
   if (bytes <= limit && limit >= step) bytes = std::min(bytes, round_down(limit, step));
   for (std::unique_ptr<Appeal> asked; bytes > budget_.ledger.on_card();) {
-    Stay stay(main_);
     DeviceScope scope = main_.arena.enter();
     Recount recount{*this};
     size_t missing = bytes - budget_.ledger.on_card(), room = budget_.room();
@@ -34,6 +33,17 @@ void Pool::reserve(size_t bytes) {
       report_shortage(bytes, std::nullopt, asked.get());
   }
   budget_.floor = std::max(budget_.floor, bytes);
+}
+
+void Pool::regrow_to_floor() noexcept try {
+  Lock lock(lock_);
+  size_t held = budget_.ledger.on_card() + budget_.ledger.asleep;
+  if (budget_.floor <= held || !main_.arena.has_supply()) return;
+  DeviceScope scope = main_.arena.enter();
+  Recount recount{*this};
+  main_.arena.supply().grow(budget_.floor - held, budget_.room());
+} catch (const std::exception&) {
+  // The pool grows as it needs to.
 }
 
 size_t Pool::limit() {
@@ -82,7 +92,7 @@ void Pool::set_overflow_limit(size_t bytes) {
   Lock lock(lock_);
   if (bytes > 0 && !setting_.maps_pages) refuse_because(kSlabsCannot);
   if (budget_.ledger.overflow > bytes) shrink(lock, budget_.ledger.on_card(), budget_.floor, Trim::all);
-  if (budget_.ledger.overflow > bytes)
+  if (budget_.ledger.overflow > bytes && bytes < budget_.overflow_limit)
     refuse_because("live blocks hold " + format_size(budget_.ledger.overflow) + " there. Free some first");
   budget_.overflow_limit = bytes;
 }
@@ -90,75 +100,75 @@ void Pool::set_overflow_limit(size_t bytes) {
 void Pool::trim(Trim how, size_t enough) {
   if (how != Trim::to_floor_no_wait) loans_.settle.load()();
   Lock lock(lock_);
-  if (how == Trim::all) for_each_region([&](Region& region) { region.reclaimer.await_dying_graphs(lock); });
+  if (how == Trim::all) for_each_heap([&](Heap& heap) { heap.reclaimer.await_dying_graphs(lock); });
   size_t on_card = budget_.ledger.on_card();
   shrink(lock, on_card - std::min(on_card, enough), how == Trim::all ? 0 : budget_.floor, how);
-  if (how == Trim::all) budget_.floor = 0;
+  if (how == Trim::all) budget_.floor = budget_.overflow_unasked = 0;
   lock.unlock();
+  // They are slow to make, so a library that empties its cache after each step must not cost them.
+  if (setting_.keeper && (how == Trim::all || setting_.kind == Kind::pinned))
+    setting_.keeper->release_spare_host_pages();
   if (how != Trim::to_floor_no_wait) loans_.settle.load()();
 }
 
 void Pool::shrink(Lock& lock, size_t target, size_t floor, Trim how) {
-  for_each_region([&](Region& region) { shrink(lock, region, target, floor, how); });
+  for_each_heap([&](Heap& heap) { shrink(lock, heap, target, floor, how); });
 }
 
-// What is left to the region, of so many bytes on the card for the whole pool.
-size_t Pool::share_of(const Region& region, size_t whole) const {
-  return whole - std::min(whole, budget_.ledger.on_card() - region.arena.reserved());
+// What is left to the heap, of so many bytes on the card for the whole pool.
+size_t Pool::share_of(const Heap& heap, size_t whole) const {
+  return whole - std::min(whole, budget_.ledger.on_card() - heap.arena.reserved());
 }
 
-void Pool::shrink(Lock& lock, Region& region, size_t target, size_t floor, Trim how) {
-  if (!region.arena.has_supply() || region.state == Region::State::moving) return;
-  DeviceScope scope = region.arena.enter();
+void Pool::shrink(Lock& lock, Heap& heap, size_t target, size_t floor, Trim how) {
+  if (!heap.arena.has_supply()) return;
+  DeviceScope scope = heap.arena.enter();
   Recount recount{*this};
-  if (!region.is_awake()) {  // graphs and loans may have ended
-    region.reclaimer.settle();
-    region.reclaimer.wait_a_moment();
-    return release_vacated(region);
+  if (heap.arena.page_bytes().asleep > 0) {  // graphs and loans may have ended
+    heap.reclaimer.settle();
+    heap.reclaimer.wait_a_moment();
+    heap.arena.release_off_card();
   }
-  Stay stay(region);
-  region.arena.empty_limbo();
   // cuDNN's autotuner empties the cache again and again: don't stall it when there is nothing to gain.
-  bool may_gain = region.arena.reserved() + region.arena.overflow() >
-                  std::max(in_use_of(region), share_of(region, floor));
+  bool may_gain =
+      heap.arena.reserved() + heap.arena.overflow() > std::max(in_use_of(heap), share_of(heap, floor));
   auto began = std::chrono::steady_clock::now();
-  if (may_gain && how == Trim::to_floor) wait_as_a_cache_would(lock, region);
-  if (may_gain && how == Trim::all) region.reclaimer.wait_on_host(&lock, nullptr);
-  if (may_gain) region.reclaimer.settle();
+  if (may_gain && how == Trim::to_floor) wait_as_a_cache_would(lock, heap);
+  if (may_gain && how == Trim::all) heap.reclaimer.wait_on_host(&lock, nullptr);
+  if (may_gain) heap.reclaimer.settle();
   // The driver would wait without end to free a slab, and hold up every thread meanwhile.
-  if (size_t slabs = may_gain && how != Trim::all
-                         ? region.arena.supply().freeable_with_wait(share_of(region, floor))
-                         : 0) {
+  if (size_t slabs =
+          may_gain && how != Trim::all ? heap.arena.supply().freeable_with_wait(share_of(heap, floor)) : 0) {
     bool is_idle = how == Trim::to_floor
-                       ? region.reclaimer.wait_for_idle_device(began + patience_for(slabs), lock)
-                       : region.reclaimer.wait_a_moment();
+                       ? heap.reclaimer.wait_for_idle_device(began + patience_for(slabs), lock)
+                       : heap.reclaimer.wait_a_moment();
     if (!is_idle) return;
   }
-  region.arena.shrink(share_of(region, target), share_of(region, floor));
+  heap.arena.shrink(share_of(heap, target), share_of(heap, floor));
 }
 
-void Pool::wait_as_a_cache_would(Lock& lock, Region& region) {
-  region.arena.lanes().release_dead_graphs(region.fences.now());
-  size_t pending = region.reclaimer.pending(), step = region.arena.growth_step();
+void Pool::wait_as_a_cache_would(Lock& lock, Heap& heap) {
+  heap.arena.lanes().release_dead_graphs(heap.fences.now());
+  size_t pending = heap.reclaimer.pending(), step = heap.arena.growth_step();
   if (pending == 0) return;
-  bool has_only_scraps = in_use_of(region) > 0 && region.reclaimer.uses.bytes() < step &&
-                         !region.arena.lanes().has_pending_range(step);
+  bool has_only_scraps = in_use_of(heap) > 0 && heap.reclaimer.uses.bytes() < step &&
+                         !heap.arena.lanes().has_pending_range(step);
   if (has_only_scraps)
-    region.reclaimer.wait_a_moment();
+    heap.reclaimer.wait_a_moment();
   else
-    region.reclaimer.wait_until(std::chrono::steady_clock::now() + patience_for(pending), lock);
+    heap.reclaimer.wait_until(std::chrono::steady_clock::now() + patience_for(pending), lock);
 }
 
-size_t Pool::pending_in_regions() {
+size_t Pool::pending_in_heaps() {
   size_t bytes = 0;
-  for_each_awake([&](Region& region) { bytes += region.reclaimer.pending(); });
+  for_each_heap([&](Heap& heap) { bytes += heap.reclaimer.pending(); });
   return bytes;
 }
 
 size_t Pool::pending_above_floor() {
   Lock lock(lock_);
   size_t reserved = budget_.ledger.reserved;
-  return std::min(pending_in_regions(), reserved - std::min(reserved, budget_.floor));
+  return std::min(pending_in_heaps(), reserved - std::min(reserved, budget_.floor));
 }
 
 size_t Pool::headroom(Owner owner) {
@@ -169,14 +179,14 @@ size_t Pool::headroom(Owner owner) {
 
 void Pool::open_to(int device) {
   Lock lock(lock_);
-  for_each_region([&](Region& region) { region.arena.open_to(device); });
+  for_each_heap([&](Heap& heap) { heap.arena.open_to(device); });
 }
 
 void Pool::fence_ahead() {
   Lock lock(lock_);
   if (budget_.ledger.reserved == budget_.ledger.in_use) return;
   DeviceScope scope = main_.arena.enter();
-  for_each_awake([](Region& region) { region.reclaimer.settle(); });
+  for_each_heap([](Heap& heap) { heap.reclaimer.settle(); });
 }
 
 bool Pool::is_idle() {
@@ -189,17 +199,20 @@ Statistics Pool::statistics() {
   Lock lock(lock_);
   if (pending() > 0) {
     DeviceScope scope = main_.arena.enter();
-    for_each_awake([](Region& region) { region.reclaimer.settle(); });
+    for_each_heap([](Heap& heap) { heap.reclaimer.settle(); });
   }
   const Ledger& ledger = budget_.ledger;
   Statistics statistics{
       ledger.reserved, ledger.in_use,  pending(), ledger.peak_reserved, ledger.peak_in_use, 0, {},
       ledger.asleep,   ledger.overflow};
-  statistics.immovable = loans_.immovable_bytes();
-  for_each_region([&](const Region& region) {
-    statistics.driver_calls += region.arena.driver_calls();
-    if (region.id) statistics.by_region.emplace_back(regions::name(region.id), region.in_use);
+  statistics.paged_in = ledger.paged_in;
+  statistics.paged_out = ledger.paged_out;
+  loans_.for_each_held([&](const Range* block, const char* reason) {
+    if (block->state == Range::State::live) statistics.immovable[reason] += block->size;
   });
+  for_each_heap([&](const Heap& heap) { statistics.driver_calls += heap.arena.driver_calls(); });
+  for (auto [region, usage] : ledger.by_region)
+    statistics.by_region.emplace_back(regions::name(region), usage);
   for (size_t owner = 0; owner < setting_.owners.count(); ++owner)
     if (const Usage& usage = ledger.by_owner[owner]; usage.blocks_ever > 0)
       statistics.by_owner.emplace_back(setting_.owners.name(static_cast<Owner>(owner)), usage.bytes);
@@ -209,20 +222,22 @@ Statistics Pool::statistics() {
 uint64_t Pool::driver_calls() {
   Lock lock(lock_);
   uint64_t calls = 0;
-  for_each_region([&](const Region& region) { calls += region.arena.driver_calls(); });
+  for_each_heap([&](const Heap& heap) { calls += heap.arena.driver_calls(); });
   return calls;
 }
 
 void Pool::recount() {
-  size_t bytes = 0, overflow = 0;
-  for_each_region([&](const Region& region) {
-    bytes += region.arena.reserved() + region.arena.overflow();
-    overflow += region.arena.overflow();
+  size_t bytes = 0, overflow = 0, away = budget_.ledger.asleep;
+  for_each_heap([&](Heap& heap) {
+    bytes += heap.arena.reserved() + heap.arena.overflow();
+    overflow += heap.arena.overflow();
+    away += heap.arena.page_bytes().off_card();
   });
-  if (std::exchange(budget_.ledger.overflow, overflow) != overflow) note_unusual();
+  has_any_away_.store(away > 0, std::memory_order_relaxed);
+  if (away > 0) has_been_off_card_ = true;
+  budget_.ledger.overflow = overflow;
   if (bytes == budget_.ledger.reserved) return;
   budget_.ledger.set_reserved(bytes);
-  if (overflow > 0 && !std::exchange(has_overflowed_, true)) warn_of_overflow(setting_, budget_);
   observers_.tell(&Observer::reserved, {setting_.kind, setting_.device, 0, bytes});
 }
 

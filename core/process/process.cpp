@@ -10,7 +10,27 @@
 
 namespace vrampool::core {
 
+namespace {
+
+class RousedBlocks final : public Provider {
+ public:
+  RousedBlocks() : Provider(Cost::idle_variable) {}
+  bool give(const Demand& demand) override {
+    Pool* pool = process.existing_pool(Kind::device, demand.device);
+    return pool && pool->has_been_off_card() &&
+           process.sleeper.send_back_roused(demand.device, demand.bytes, process.backups());
+  }
+};
+
+}  // namespace
+
 Process& process = *new Process;
+
+Process::Process() {
+  pressure.add(*new RousedBlocks);
+  pager.warn = warn;
+  sleeper.owner_of_wakes = [] { return process.owners.named("wake"); };
+}
 
 void unknown_pointer(Address address) {
   throw Error(
@@ -90,7 +110,7 @@ void Process::handle_forks() {
       process.forked_ = true;
     }
     process.observers_.clear();
-    process.sleeper.forget_other_threads();
+    process.residency.forget_parent();
     for (auto& pool : process.pools_) pool = nullptr;
     for (auto& pools_of_kind : process.table_)
       for (auto& pool : pools_of_kind) pool = nullptr;
@@ -133,7 +153,7 @@ Pool& Process::find_or_make(Kind kind, int device) {
     if (overflow > 0) fresh->set_overflow_limit(overflow);
   }
   Pool* pool = fresh.release();
-  if (regions::any()) pool->expect_regions();
+  if (kind == Kind::device) residency.add(*pool);
   for (Observer* observer : observers_) pool->add_observer(*observer);
   *std::ranges::find(pools_, nullptr, [](const auto& entry) { return entry.load(); }) = pool;
   if (kind == Kind::pinned)
@@ -154,7 +174,7 @@ void Process::replace(Pool& dead) {
     for (Block block : dead.blocks_of(static_cast<Owner>(owner))) dead_blocks_.insert(block.start);
   has_dead_blocks_ = true;
   auto* fresh = new Pool(setting);
-  if (regions::any()) fresh->expect_regions();
+  if (setting.is_device_memory()) residency.add(*fresh);
   for (Observer* observer : observers_) dead.remove_observer(*observer), fresh->add_observer(*observer);
   auto swap = [&](std::atomic<Pool*>& entry) { entry == &dead ? void(entry = fresh) : void(); };
   std::ranges::for_each(pools_, swap);
@@ -187,8 +207,7 @@ PoolSetting Process::setting_for(Kind kind, int device) {
           find_line,
           environment::wants_guards(),
           {},
-          [] { Work(); },
-          warn};
+          &pager};
 }
 
 // Enabling peer access does not cover mapped pages, and may have come before the watch. So the devices that
@@ -292,10 +311,19 @@ void Process::warn(const std::string& text) {
 RegionId Process::region_named(const std::string& name) {
   handle_forks();
   std::lock_guard lock(mutex_);
-  bool is_first = !regions::any();
-  RegionId region = regions::named(name);
-  if (is_first) for_each_pool([](Pool& pool) { pool.expect_regions(); });
-  return region;
+  return regions::named(name);
+}
+
+Sleeper::Stayed Process::sleep(const SleepOrder& order) {
+  after(order.timeout);       // which refuses a bad one
+  if (is_forked()) driver();  // which says why not
+  require_watch("can't sleep, since only the watch could wake it for its next work: ");
+  return residency.first_pool() ? sleeper.sleep(order, backups()) : Sleeper::Stayed();
+}
+
+Backups Process::backups() {
+  constexpr size_t kPinningThreads = 4;
+  return {pool(Kind::pinned, 0), owners.named("sleep"), kPinningThreads};
 }
 
 size_t Process::reclaim(int device, size_t bytes, Cost dearest) {

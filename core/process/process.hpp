@@ -6,9 +6,8 @@
 #include <set>
 
 #include "base/environment.hpp"
-#include "pool/pool.hpp"
+#include "mover/policies/pager.hpp"
 #include "process/pressure.hpp"
-#include "process/sleeper.hpp"
 #include "process/work_log.hpp"
 
 namespace vrampool::core {
@@ -27,9 +26,13 @@ class Process {
  public:
   static constexpr int kMostDevices = environment::kMostDevices;
 
+  Process();
+
   Owners owners;
   Pressure pressure{*this};
-  Sleeper sleeper{*this};
+  Residency residency;
+  Sleeper sleeper{residency};
+  Pager pager{residency, sleeper};
   WorkLog work_log;
   // Set as the library loads. The second returns what stood in the way, if anything did.
   static inline constinit Neighbours* neighbours = nullptr;
@@ -113,6 +116,8 @@ class Process {
 
   // Adds a region's name, if it is new. Does not start CUDA.
   RegionId region_named(const std::string& name);
+  Sleeper::Stayed sleep(const SleepOrder& order);
+  Backups backups();
 
   // Puts an empty pool in the place of one whose slabs have died. Its blocks may still be freed, once.
   void replace(Pool& dead);
@@ -158,11 +163,12 @@ class Process {
 extern Process& process;
 
 // For the length of a call that queues GPU work.
-struct Work {
-  Work() { process.sleeper.begin_work(); }
-  explicit Work(std::adopt_lock_t) {}  // which has begun
-  Work(const Work&) = delete;
-  ~Work() { process.sleeper.end_work(); }
+struct Work : WorkScope {
+  Work() : WorkScope(process.residency, process.sleeper) {}
+  explicit Work(std::initializer_list<Address> named) : Work() {
+    process.pager.prepare_for(
+        [&](Names& names) { names.scan(named.begin(), named.size() * sizeof(Address)); });
+  }
 };
 
 // Names a pool rather than points to it, because a forked child must not reach its parent's.

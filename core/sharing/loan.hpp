@@ -19,12 +19,15 @@ class Loan {
 
   // Of the live block at this address.
   static std::optional<Loan> begin(Pool& pool, Address inside) {
+    Work work{inside};  // once it is lent, it stays where it is
     auto lent = pool.begin_loan(inside, fresh_tag());
     return lent ? std::optional(Loan(pool, lent->first, lent->second)) : std::nullopt;
   }
   // None if the block has been freed, and all its loans have ended.
   static std::optional<Loan> resume(Pool& pool, LoanTag tag) {
-    std::optional<Block> block = pool.resume_loan(tag);
+    std::optional<Block> block = pool.resume_loan(tag, true);
+    if (!block && (block = pool.block_tagged(tag)))
+      block = (Work{block->start}, pool.resume_loan(tag, false));
     return block ? std::optional(Loan(pool, *block, tag)) : std::nullopt;
   }
 

@@ -1,6 +1,7 @@
 // Finds a block by its address. Chained through the blocks themselves, so it costs 8 to 16 bytes a block.
 #pragma once
 
+#include <map>
 #include <utility>
 
 #include "space/ranges.hpp"
@@ -15,6 +16,19 @@ class BlockTable {
     return block;
   }
 
+  // From any address in it.
+  Range* holding(Address address) {
+    if (Range* block = find(address)) return block;
+    if (changes_left_ == 0) {
+      std::map<Address, Range*> fresh;
+      for_each([&](Range* block) { fresh.emplace(block->start, block); });
+      in_order_ = std::move(fresh);
+    }
+    changes_left_ = 2 * buckets_.size();
+    auto next = in_order_.upper_bound(address);
+    return next != in_order_.begin() && address < (--next)->second->end() ? next->second : nullptr;
+  }
+
   // After this, one insert() can't fail.
   void prepare() {
     if (count_ >= buckets_.size()) [[unlikely]]
@@ -24,6 +38,8 @@ class BlockTable {
   void insert(Range* block) {
     link(block);
     ++count_;
+    if (changes_left_ > 0) [[unlikely]]
+      add_in_order(block);
   }
 
   void remove(Range* block) {
@@ -31,6 +47,8 @@ class BlockTable {
     while (*link != block) link = &(*link)->next;
     *link = block->next;
     --count_;
+    if (changes_left_ > 0) [[unlikely]]
+      in_order_.erase(block->start);
   }
 
   template <class Visit>
@@ -52,9 +70,22 @@ class BlockTable {
       while (block) link(std::exchange(block, block->next));
   }
 
+  [[gnu::noinline]] void add_in_order(Range* block) noexcept {
+    try {
+      in_order_.emplace(block->start, block);
+    } catch (const std::bad_alloc&) {
+      changes_left_ = 1;
+    }
+    if (--changes_left_ == 0) in_order_.clear();
+  }
+
   std::vector<Range*> buckets_ = std::vector<Range*>(1 << kFirstBits);
   int shift_ = 64 - kFirstBits;
   size_t count_ = 0;
+  // Most programs never ask by an inner address. So this index lapses once keeping it has cost more, since
+  // the last question, than making it again would.
+  std::map<Address, Range*> in_order_;
+  size_t changes_left_ = 0;
 };
 
 }  // namespace vrampool::core

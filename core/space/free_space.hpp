@@ -11,7 +11,7 @@
 namespace vrampool::core {
 
 struct Lane {
-  Bins& bins(bool small, Zone zone = 0) { return by_class[small ? kHostZone + 1 : zone]; }
+  Bins& bins(bool small, Zone zone = 0) { return by_class[small ? kZones : zone]; }
 
   uint64_t stream = 0;  // the identity of the stream that may take from it at once, if there is one
   size_t bytes = 0;
@@ -22,7 +22,7 @@ struct Lane {
   // Only a stream's lane is ever idle: it is empty, and off the list of those that are active.
   bool is_idle = false;
   Lane* next_active = nullptr;
-  std::array<Bins, kHostZone + 2> by_class;
+  std::array<Bins, kZones + 1> by_class;
 };
 
 // Adjacent free ranges that one taker may use as one.

@@ -23,8 +23,6 @@ constexpr size_t kPageSize = 4 * kMiB;
 // A part of the pool's addresses. Each has larger pages than the one before, and takes only larger blocks.
 using Zone = uint8_t;
 constexpr Zone kZones = 3, kCoarsestZone = kZones - 1;
-// Beside those, for overflow. Only a request that the card can't serve looks there.
-constexpr Zone kHostZone = kZones;
 // Requests up to this share pages of their own, so that they can't pin the pages of large blocks.
 constexpr size_t kLargestSmall = kMiB;
 // 32 rows of 32 bins reach this far.
@@ -37,10 +35,10 @@ struct Span {
   Address end() const { return start + size; }
 };
 
-inline size_t total_size(const std::vector<Span>& spans) {
-  size_t bytes = 0;
-  for (Span span : spans) bytes += span.size;
-  return bytes;
+// Joins it to the last, if it follows that.
+inline void add_to_runs(std::vector<Span>& runs, Span next) {
+  if (runs.empty() || runs.back().end() != next.start) return runs.push_back(next);
+  runs.back().size += next.size;
 }
 
 struct Lane;
@@ -62,8 +60,8 @@ struct Range {
     any
   };
 
-  // Whether a live block has its pages.
-  enum class Presence : uint8_t { present, asleep, spilled };
+  // What a live block counts as. Only its pages tell where it lies.
+  enum class Rest : uint8_t { awake, asleep, discarded };
 
   Address start = 0;
   size_t size = 0;
@@ -83,13 +81,22 @@ struct Range {
   bool stitched = false;
   bool subdivided = false;
   Users users = Users::own_stream;
-  // These three are only for what is in the block table.
-  uint8_t region = 0;
-  Presence presence = Presence::present;
-  bool overflows = false;
+  // The rest is only for what is in the block table.
+  Rest rest = Rest::awake;
+  uint16_t region = 0;
+  bool sleeps_alone = false;          // and not with the process. It stays set if mere use wakes the block
+  uint32_t used_at = 0, used_by = 0;  // the last launch that named it, and that one's kernel
 
+  bool is_awake() const { return rest == Rest::awake; }
   Address end() const { return start + size; }
 };
+
+// Visits the bytes of a block, at home.
+template <class Visit>
+void for_each_part(const Range& block, Visit visit) {
+  if (!block.stitched) return visit(Span{block.start, block.size});
+  for (const Range* part = block.previous; part; part = part->next) visit(Span{part->start, part->size});
+}
 
 // Recycles Range objects, so that freeing a block never allocates.
 class RangeStore {

@@ -204,7 +204,7 @@ template <class Visit>
 void Aliases::for_each_mapped(const std::vector<Piece>& pieces, Visit visit) const {
   Span mapped{0, 0};
   for (const Piece& piece : pieces)
-    pages_.for_each_present(piece.home, [&](Span run) {
+    pages_.for_each_mapped(piece.home, [&](Span run) {
       Address start = piece.start + (run.start - piece.home.start);
       if (start != mapped.end()) {
         if (mapped.size > 0) visit(mapped);

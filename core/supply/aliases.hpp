@@ -41,6 +41,10 @@ class Aliases {
   // Wherever an alias has any of these runs of pages, which are in order.
   std::vector<Pages::Image> images_of(std::span<const Span> runs) const;
   void reopen();
+  template <class Visit>
+  void for_each_reservation(Visit visit) const {
+    for (const auto& [start, alias] : by_address_) visit(alias->addresses);
+  }
   bool has_address(Address address) const {
     auto next = by_address_.upper_bound(address);
     return next != by_address_.begin() && address < std::prev(next)->second->addresses.end();
@@ -103,7 +107,7 @@ class Aliases {
   template <class Visit>
   void for_each_mapped(const std::vector<Piece>& pieces, Visit visit) const;
   size_t count_mapped(const std::vector<Piece>& pieces) const;
-  size_t pool_bytes() const { return pages_.bytes() + pages_.host_bytes(); }
+  size_t pool_bytes() const { return pages_.bytes().on_card + pages_.bytes().overflow; }
 
   CountedDriver& driver_;
   FreeSpace& space_;

@@ -38,7 +38,7 @@ Range* PageSupply::reuse(const Need& need, Reach reach) {
 }
 
 Range* PageSupply::obtain(const Need& need) {
-  if (need.means.host_room) return overflow(need, *need.means.host_room);
+  if (need.means.adds_blank_pages) return obtain_on_blank_pages(need);
   Reach reach = reach_of(need);
   bool has_coarser = has_coarser_memory(need);
   // What reserve() took is to serve with no driver call, and might be lost to a neighbour if it were remade.
@@ -66,7 +66,8 @@ Range* PageSupply::obtain(const Need& need) {
 
 Range* PageSupply::obtain(const Need& need, Reach reach) {
   if (need.for_small_blocks) {
-    std::vector<Pages::Growth> page = pages_.plan_anywhere(kPageSize, 0);
+    std::vector<Pages::Growth> page;
+    fits([&] { page = pages_.plan_anywhere(kPageSize, 0); });
     return page.empty() ? nullptr : grow_in_place(need, page[0]);
   }
   Holes holes = space_.holes(need.lane, reach);
@@ -91,6 +92,27 @@ Range* PageSupply::obtain(const Need& need, Reach reach) {
   if (shortfall > 0 && !need.is_peak && has_room_for(shortfall + kExtra, need.room))
     if (Range* range = stitch(need, reach, shortfall + kExtra)) return range;
   return stitch(need, reach, shortfall);
+}
+
+// As few as will do, since each takes the place of another on the card.
+Range* PageSupply::obtain_on_blank_pages(const Need& need) {
+  Reach reach{kCoarsestZone, need.size, Reach::kAll};
+  Holes holes = space_.holes(need.lane, reach);
+  size_t shortfall = shortfall_of(need, holes);
+  if (shortfall > need.room) return nullptr;
+  Zone zone = need.for_small_blocks ? 0 : growth_zone(need);
+  std::optional<Pages::Growth> plain = need.for_small_blocks ? std::nullopt : plan(need, holes);
+  Range* range = nullptr;
+  bool has_fit = fits([&] {
+    pages_.grow(
+        plain && plain->size <= shortfall ? std::vector{*plain} : pages_.plan_anywhere(shortfall, zone),
+        {cut_for(need, zone).largest}, true);
+    if ((range = reuse(need, reach))) return;
+    holes = space_.holes(need.lane, reach);
+    if (shortfall_of(need, holes) == 0) range = aliases_.stitch(holes, need.size);
+  });
+  if (!has_fit) aliases_.note_refusal();
+  return range;
 }
 
 size_t PageSupply::shortfall_of(const Need& need, const Holes& holes) const {
@@ -187,7 +209,8 @@ Range* PageSupply::stitch(const Need& need, Reach reach, size_t shortfall) {
 
 bool PageSupply::grow(size_t bytes, size_t room, Zone zone, Cut cut) {
   if (!has_room_for(bytes, room)) return false;
-  std::vector<Pages::Growth> growths = pages_.plan_anywhere(bytes, zone);
+  std::vector<Pages::Growth> growths;
+  fits([&] { growths = pages_.plan_anywhere(bytes, zone); });
   return !growths.empty() && unless_refused(bytes, fits([&] { pages_.grow(growths, cut); }));
 }
 
@@ -201,7 +224,7 @@ bool PageSupply::has_room_for(size_t bytes, size_t room) {
 
 void PageSupply::shrink(size_t target, size_t floor) {
   size_t before = reserved(), kept = std::max(round_down(target, kPageSize), round_up(floor, kPageSize));
-  release_overflow();
+  release_off_card(space_.clean);
   if (give_back(kept == 0 ? SIZE_MAX : reserved() - std::min(reserved(), kept), 0, Reach::kAll) > 0) {
     budget_.forgive();
     grown_beside_ = 0;
@@ -216,6 +239,25 @@ size_t PageSupply::give_back(size_t bytes, Zone finest, size_t most_holes) {
   size_t before = reserved();
   release(pages_.highest_clean(bytes, finest, most_holes));
   return before - reserved();
+}
+
+void PageSupply::release_off_card(Lane& lane) {
+  if (pages_.bytes().off_card() == 0) return;
+  Holes runs;
+  for (Zone zone = 0; zone < kZones; ++zone)
+    lane.bins(false, zone).for_each(kPageSize, [&](Range* range) {
+      Span whole = pages_.covered_by({range->start, range->size});
+      if (whole.size == 0) return;
+      pages_.for_each(whole, [&](Address start, const Page& page) {
+        if (page.is_on_card() || (page.handle && &lane != &space_.clean)) return;
+        if (runs.empty() || runs.back().end() != start || runs.back().first != range)
+          runs.push_back({{start, 0}, range});
+        runs.back().size += page.size;
+      });
+    });
+  std::ranges::sort(runs, {}, &Hole::start);
+  release(runs);
+  pages_.chores.attempt();
 }
 
 void PageSupply::release(const Holes& pages) {

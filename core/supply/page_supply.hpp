@@ -11,8 +11,8 @@ class PageSupply final : public Supply {
   PageSupply(CountedDriver& driver, FreeSpace& space, int device)
       : driver_(driver), space_(space), pages_(driver, space, device) {}
 
-  size_t reserved() const override { return pages_.bytes(); }
-  size_t overflow() const override { return pages_.host_bytes(); }
+  size_t reserved() const override { return pages_.bytes().on_card; }
+  size_t overflow() const override { return pages_.bytes().overflow; }
   Range* reuse(const Need& need) override;
   Range* obtain(const Need& need) override;
   bool grow(size_t bytes, size_t room) override { return grow(round_up(bytes, kPageSize), room, 0, {}); }
@@ -24,34 +24,20 @@ class PageSupply final : public Supply {
   std::vector<PageRef> pages_under(Address start, size_t size, PageListener listener) override;
   bool has_address(Address address) const { return pages_.is_home(address) || aliases_.has_address(address); }
 
-  // Pages that leave the card, and come back at the same addresses: vacating.cpp. Lists of them are in order.
+  template <class Visit>
+  void for_each_reservation(Visit visit) const {
+    std::ranges::for_each(pages_.homes(), visit);
+    aliases_.for_each_reservation(visit);
+  }
 
-  // Those that are not vacated, and not wholly clean, but for the ones that these blocks touch.
-  std::vector<Span> pages_in_use(std::span<const Range* const> spared);
-  // Those that the block has to itself.
-  std::vector<Span> own_pages(const Range* block) const;
-  size_t page_count() const { return pages_.count(); }
-  bool has_page(Address start) const { return pages_.has_page(start); }
-  bool is_vacated(Address page) const { return pages_.is_vacated(page); }
-  bool is_in_host_zone(Address page) const { return pages_.is_in_host_zone(page); }
-  bool has_host_zone() const { return pages_.has_host_zone(); }
-  // Both are all or none, and pass over the pages that are so already.
-  void vacate(std::span<const Span> pages);
-  void refill(std::span<const Span> pages, size_t room, size_t host_room);
-  // Takes the whole pages of a lane off the books, vacated or not. No work may be left on them.
-  void release_all(Lane& lane);
-  bool lies_on_strays(const Range* block) const;
-  // Those that are clean. False if none are left.
-  bool release_strays();
-  void drop_idle_aliases(Epoch finished) { aliases_.evict_all(finished); }
+  Pages& pages() { return pages_; }
+  Aliases& aliases() { return aliases_; }
+  // Takes the lane's whole pages that are off the card out of the books. Work may still touch mapped ones,
+  // unless it is the clean lane.
+  void release_off_card(Lane& lane);
 
  private:
-  // overflow.cpp
-  Range* overflow(const Need& need, size_t host_room);
-  Range* take_with_least_of_host(const Need& need);
-  void release_overflow();
-
-  std::vector<Span> runs_of(std::span<const Span> pages, bool vacated) const;
+  Range* obtain_on_blank_pages(const Need& need);
   void release(const Holes& pages);
   Range* reuse(const Need& need, Reach reach);
   Range* obtain(const Need& need, Reach reach);

@@ -1,6 +1,7 @@
 #include "supply/pages.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 namespace vrampool::core {
 
@@ -12,8 +13,9 @@ Pages::Pages(CountedDriver& driver, FreeSpace& space, int device)
   size_t coarsest = round_down((size - capacity_) / 3, kPageSize);
   std::array<size_t, kZones> sizes{capacity_, size - capacity_ - coarsest, coarsest};
   space.store.prepare(kZones);
-  home_ = {driver.uncounted().reserve_addresses(size, kPageSize), size};
-  Address start = home_.start;
+  homes_.reserve(1);
+  Address start =
+      homes_.emplace_back(Span{driver.uncounted().reserve_addresses(size, kPageSize), size}).start;
   for (Zone zone = 0; zone < kZones && sizes[zone] > 0; start += sizes[zone++]) {
     Range* gap = space.store.make(start, sizes[zone]);
     gap->zone = zone;
@@ -22,8 +24,7 @@ Pages::Pages(CountedDriver& driver, FreeSpace& space, int device)
 }
 
 bool Pages::is_home(Address address) const {
-  auto has_it = [&](Span home) { return address - home.start < home.size; };
-  return has_it(home_) || std::ranges::any_of(host_homes_, has_it);
+  return std::ranges::any_of(homes_, [&](Span home) { return address - home.start < home.size; });
 }
 
 Span Pages::page_at(Address address) const {
@@ -73,6 +74,7 @@ std::optional<Pages::Growth> Pages::plan(size_t size, Zone zone, Lane& lane, con
 
 std::vector<Pages::Growth> Pages::plan_anywhere(size_t size, Zone zone) {
   std::vector<Growth> growths;
+  size_t wanted = size;
   auto fill = [&](Range* gap) {
     if (size == 0) return;
     growths.push_back({gap, std::min(size, gap->size)});
@@ -81,66 +83,56 @@ std::vector<Pages::Growth> Pages::plan_anywhere(size_t size, Zone zone) {
   // Every gap has room for a page.
   for (int finer = zone; finer >= 0; --finer)
     gaps(static_cast<Zone>(finer)).for_largest(0, size / kPageSize, fill);
-  // Vacated pages take up addresses but no memory, so the finest zone can fill before the card does.
-  for (Zone coarser = zone + 1; vacated_ > 0 && coarser < kZones; ++coarser)
-    gaps(coarser).for_largest(0, size / kPageSize, fill);
-  return size == 0 ? growths : std::vector<Growth>();
+  if (size == 0) return growths;
+  // Pages that are off the card take up addresses too.
+  if (bytes_.off_card() == 0 && wanted <= capacity_ - bytes_.on_card) return {};
+  add_addresses(std::max(2 * wanted, bytes_.off_card()));
+  return plan_anywhere(wanted, zone);
 }
 
-std::vector<Pages::Growth> Pages::plan_on_host(size_t size, size_t most) {
-  Range* gap = gaps(kHostZone).find(size);
-  if (!gap) {
-    size_t addresses = 2 * round_up(std::max(size, most), kPageSize);
-    space_.store.prepare(1);
-    host_homes_.reserve(host_homes_.size() + 1);
-    // The page to spare keeps runs of pages from joining across two reservations.
-    host_homes_.push_back(
-        {driver_.uncounted().reserve_addresses(addresses + kPageSize, kPageSize), addresses});
-    gap = space_.store.make(host_homes_.back().start, addresses);
-    gap->zone = kHostZone;
-    space_.give(gap, unmapped_, 0);
-  }
-  return {{gap, size}};
+void Pages::add_addresses(size_t size) {
+  space_.store.prepare(1);
+  homes_.reserve(homes_.size() + 1);
+  // The page to spare keeps runs of pages from joining across two reservations.
+  homes_.push_back({driver_.uncounted().reserve_addresses(size + kPageSize, kPageSize), size});
+  space_.give(space_.store.make(homes_.back().start, size), unmapped_, 0);
 }
 
-void Pages::create(Page& page) {
-  int device = readers_[0];
-  page.handle = page.is_on_host ? driver_->create_host_page(device, page.size)
-                                : driver_->create_page(device, page.size);
-}
-
-void Pages::grow(std::span<const Growth> growths, Cut cut) {
-  chores.finish();
+void Pages::grow(std::span<const Growth> growths, Cut cut, bool are_blank) {
   space_.store.prepare(growths.size());
   Table fresh;
+  std::vector<Image> places;
   for (auto [gap, size] : growths) {
+    places.push_back({gap->start, {gap->start, size}});
     size_t largest = gap->zone == 0 ? kPageSize : cut.largest;
-    if (cut.ends_small) fresh[gap->start + (size -= kPageSize)] = {kPageSize};
+    if (cut.ends_small) fresh[gap->start + (size -= kPageSize)] = {.size = kPageSize, .is_asleep = are_blank};
     // Of nearly one size, since the largest decide what a block pins.
     for (size_t count = round_up(size, largest) / largest; count > 0; --count) {
       size_t page = round_down(size / count, kPageSize);
-      fresh[gap->start + (size -= page)] = {.size = page, .is_on_host = gap->zone == kHostZone};
+      fresh[gap->start + (size -= page)] = {.size = page, .is_asleep = are_blank};
     }
   }
-  chores.prepare(fresh.size() + growths.size());
+  if (!are_blank) map_all(fresh, places);
+  for (const auto& [start, page] : fresh) count(page, 1);
+  pages_.merge(fresh);
+  for (auto [gap, size] : growths) space_.give(space_.take(gap, size), space_.clean, 0);
+}
+
+// Makes a page of the card for each that has no store. All or none.
+void Pages::map_all(Table& fresh, std::span<const Image> places) {
+  chores.finish();
+  chores.prepare(fresh.size() + places.size() + 1);
   size_t mapped = 0;
   try {
-    for (auto& [start, page] : fresh) create(page);
-    for (; mapped < growths.size(); ++mapped) {
-      Span run{growths[mapped].gap->start, growths[mapped].size};
-      map(fresh, run.start, {&run, 1});
-    }
-  } catch (...) {
-    for (auto [gap, size] : growths.first(mapped)) chores.unmap(gap->start, size);
     for (auto& [start, page] : fresh)
-      if (page.handle) chores.release_page(*page.handle);
+      page.handle = page.store ? page.store->handle.value() : driver_->create_page(readers_[0], page.size);
+    for (; mapped < places.size(); ++mapped) map(fresh, places[mapped].start, {&places[mapped].home, 1});
+  } catch (...) {
+    for (const Image& place : places.first(mapped)) chores.unmap(place.start, place.home.size);
+    for (auto& [start, page] : fresh)
+      if (page.is_on_card()) chores.release_page(*page.handle);
     chores.attempt();
     throw;
-  }
-  pages_.merge(fresh);
-  for (auto [gap, size] : growths) {
-    (gap->zone == kHostZone ? host_bytes_ : bytes_) += size;
-    space_.give(space_.take(gap, size), space_.clean, 0);
   }
 }
 
@@ -162,105 +154,88 @@ void Pages::release(const Holes& pages) {
   size_t calls = 0;
   for (const Hole& run : pages) calls += 2 * run.size / kPageSize;
   chores.prepare(calls);
-  for (const Hole& run : pages) {
+  // The highest first, since a range keeps only what lies below a cut.
+  for (const Hole& run : pages | std::views::reverse) {
     space_.give(space_.carve(run.first, run.start, run.size), unmapped_, 0);
-    for_each_present(run, [&](Span mapped) { chores.unmap(mapped.start, mapped.size); });
-    for (auto page = pages_.find(run.start); page != pages_.end() && page->first < run.end();) {
-      if (page->second.handle) give_up(page->second);
-      --vacated_;
-      page = pages_.erase(page);
-    }
-  }
-}
-
-// Whatever takes its place is another page to other processes.
-void Pages::give_up(Page& page) {
-  chores.release_page(*std::exchange(page.handle, std::nullopt));
-  if (uint64_t serial = std::exchange(page.serial, 0); serial && listener_) listener_(readers_[0], serial);
-  count_for(page) -= page.size;
-  ++vacated_;
-  strays_ -= std::exchange(page.is_stray, false);
-}
-
-Span Pages::first_on_host(Span pages) const {
-  Span run{0, 0};
-  for (auto page = pages_.lower_bound(pages.start); page != pages_.end() && page->first < pages.end();
-       ++page) {
-    if (!page->second.is_stray && run.size > 0) break;
-    if (page->second.is_stray) run = {run.size > 0 ? run.start : page->first, run.size + page->second.size};
-  }
-  return run;
-}
-
-std::vector<Span> Pages::present() const {
-  std::vector<Span> found;
-  for (const auto& [start, page] : pages_)
-    if (page.handle) found.push_back({start, page.size});
-  return found;
-}
-
-void Pages::vacate(std::span<const Span> runs, std::span<const Image> images) {
-  size_t calls = images.size() + runs.size();
-  for (Span run : runs) calls += run.size / kPageSize;
-  chores.prepare(calls);
-  for (const Image& image : images) chores.unmap(image.start, image.home.size);
-  for (Span run : runs) {
-    chores.unmap(run.start, run.size);
-    for (auto page = pages_.find(run.start); page != pages_.end() && page->first < run.end(); ++page)
+    for_each_mapped(run, [&](Span mapped) { chores.unmap(mapped.start, mapped.size); });
+    for (auto page = pages_.find(run.start); page != pages_.end() && page->first < run.end();
+         page = pages_.erase(page))
       give_up(page->second);
+  }
+}
+
+// Takes it out of the counts. Whatever takes its place is another page to other processes.
+void Pages::give_up(Page& page) {
+  count(page, -1);
+  if (page.is_on_card()) chores.release_page(*page.handle);
+  if (uint64_t serial = std::exchange(page.serial, 0); serial && listener_) listener_(readers_[0], serial);
+}
+
+void Pages::count(const Page& page, int sign) {
+  size_t step = page.size * static_cast<size_t>(sign);
+  (page.is_on_card() ? bytes_.on_card : page.is_asleep ? bytes_.asleep : bytes_.overflow) += step;
+  if (!page.handle) bytes_.unmapped += step;
+  if (page.is_stored()) bytes_.stored += step;
+}
+
+void Pages::vacate(std::span<const Change> changes, const FindImages& images_of) {
+  std::vector<Span> runs;
+  for (const Change& change : changes)
+    if (pages_.at(change.page.start).handle) add_to_runs(runs, change.page);
+  std::vector<Image> images = images_of(runs);
+  chores.prepare(images.size() + runs.size() + changes.size());
+  for (const Image& image : images) chores.unmap(image.start, image.home.size);
+  for (Span run : runs) chores.unmap(run.start, run.size);
+  for (const Change& change : changes) {
+    Page& page = pages_.at(change.page.start);
+    give_up(page);
+    page = {.size = page.size, .store = change.store, .is_asleep = page.is_asleep, .moves = page.moves + 1};
+    count(page, 1);
   }
   chores.attempt();
 }
 
-void Pages::refill(std::span<const Span> runs, std::span<const Image> images, size_t room, size_t host_room) {
-  chores.finish();
+void Pages::refill(std::span<const Change> changes, const FindImages& images_of) {
   Table fresh;
-  std::vector<Image> places;
-  for (Span run : runs) {
-    places.push_back({run.start, run});
-    for (auto page = pages_.find(run.start); page != pages_.end() && page->first < run.end(); ++page) {
-      size_t size = page->second.size;
-      bool is_on_host = size > room;
-      if (is_on_host && size > host_room)
-        throw Error(VRAMPOOL_OUT_OF_MEMORY, "the pool has no room for a page");
-      (is_on_host ? host_room : room) -= size;
-      fresh[page->first] = {
-          .size = size, .is_on_host = is_on_host, .is_stray = is_on_host && !is_in_host_zone(page->first)};
-    }
+  std::vector<Span> runs;
+  for (const auto& [span, store] : changes) {
+    Page& page = fresh[span.start] = pages_.at(span.start);
+    page.store = store;
+    page.is_asleep &= store != nullptr;
+    add_to_runs(runs, span);
   }
-  places.insert(places.end(), images.begin(), images.end());
-  chores.prepare(fresh.size() + places.size());
-  size_t mapped = 0;
-  try {
-    for (auto& [start, page] : fresh) create(page);
-    for (; mapped < places.size(); ++mapped) map(fresh, places[mapped].start, {&places[mapped].home, 1});
-  } catch (...) {
-    for (const Image& place : std::span(places).first(mapped)) chores.unmap(place.start, place.home.size);
-    for (auto& [start, page] : fresh)
-      if (page.handle) chores.release_page(*page.handle);
-    chores.attempt();
-    throw;
+  std::vector<Image> places = images_of(runs);
+  for (Span run : runs) places.push_back({run.start, run});
+  map_all(fresh, places);
+  for (auto& [start, page] : fresh) {
+    count(pages_.at(start), -1);
+    count(pages_.at(start) = std::move(page), 1);
   }
-  for (const auto& [start, page] : fresh) {
-    count_for(pages_.at(start) = page) += page.size;
-    strays_ += page.is_stray;
-  }
-  vacated_ -= fresh.size();
+}
+
+void Pages::set_asleep(Address start, bool is_asleep) {
+  Page& page = pages_.at(start);
+  count(page, -1);
+  page.is_asleep = is_asleep && !page.is_on_card();
+  count(page, 1);
 }
 
 size_t Pages::map(const Table& table, Address start, std::span<const Span> runs) {
-  Span mapped{start, 0};
+  std::vector<Span> mapped;
+  mapped.reserve(1 + (&table == &pages_ ? bytes_.unmapped / kPageSize : 0));
+  chores.prepare(mapped.capacity() + 1);  // and one for the caller
   size_t count = 0;
   try {
     for (Span run : runs)
       for (auto page = table.find(run.start); page != table.end() && page->first < run.end();
-           ++page, ++count) {
-        driver_->map(mapped.end(), page->second.size, *page->second.handle);
-        mapped.size += page->second.size;
-      }
-    open(mapped);
+           start += page++->second.size, ++count)
+        if (page->second.handle) {
+          driver_->map(start, page->second.size, *page->second.handle);
+          add_to_runs(mapped, {start, page->second.size});
+        }
+    for (Span run : mapped) open(run);
   } catch (...) {
-    if (mapped.size > 0) chores.unmap(start, mapped.size);
+    for (Span run : mapped) chores.unmap(run.start, run.size);
     throw;
   }
   return count;
@@ -276,7 +251,7 @@ void Pages::reopen() {
   for (auto page = pages_.begin(); page != pages_.end();) {
     Span run{page->first, 0};
     for (; page != pages_.end() && page->first == run.end(); ++page) run.size += page->second.size;
-    for_each_present(run, [&](Span mapped) { open(mapped); });
+    for_each_mapped(run, [&](Span mapped) { open(mapped); });
   }
 }
 

@@ -34,9 +34,8 @@ void Scraps::add(const Pages& pages, Span free, Zone zone) {
 // The partial pages are used first, since nothing else may fit them. Then come the largest runs of the
 // largest pages, with the largest last: it is the likeliest to be free when the alias is extended.
 std::vector<Span> Scraps::pick(const Pages& pages, size_t size) {
-  std::ranges::stable_sort(whole_, std::greater(), [](const Run& run) {
-    return std::pair(run.zone == kHostZone ? -1 : run.zone, run.size);
-  });
+  std::ranges::stable_sort(whole_, std::greater(),
+                           [](const Run& run) { return std::pair(run.zone, run.size); });
   std::vector<Span> parts;
   size_t found = opening_.size + closing_.size;
   for (auto run = whole_.begin(); run != whole_.end() && found < size; ++run) {

@@ -13,8 +13,7 @@ struct Means {
   std::function<Epoch()> settle;  // makes clean what has finished, with no wait, and tells the epoch
   size_t floor;
   bool is_last_try = false;
-  // If set, the block may lie partly in host memory, which may grow by so much.
-  std::optional<size_t> host_room{};
+  bool adds_blank_pages = false;  // which have no memory yet. The room is then for those
 };
 
 struct Need {
@@ -48,7 +47,7 @@ class Supply {
   // The least growth that the device, and not a limit, has refused since this was cleared. Or 0.
   size_t refused = 0;
 
-  // Neither counts pages that are vacated, and the first none in host memory.
+  // On the card, and off it but awake.
   virtual size_t reserved() const = 0;
   virtual size_t overflow() const { return 0; }
   // From the holes that there are, with no driver call. Null if there is none.

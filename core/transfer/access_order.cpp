@@ -31,7 +31,7 @@ AccessOrder::~AccessOrder() {
 void AccessOrder::begin(StreamRef stream, bool writes, WaitWrapper wrap_wait) {
   Driver& driver = process.driver();
   refuse_in_capture(stream);
-  if (process.sleeper.is_asleep()) wrap_wait([] { Work(); });
+  if (process.residency.is_asleep()) wrap_wait([] { Work(); });
   StreamKey key = key_of(stream, driver);
   for (const auto& [other, access] : accesses_) {
     if ((stream.is_named() && other == key) || !(writes || access.wrote)) continue;

@@ -36,9 +36,7 @@ inline void queue_copy(Driver& driver, Address to, Address from, size_t size, St
 }
 
 inline void copy_anywhere(int device, Address to, Address from, size_t size, Stream stream) {
-  Work work;
-  process.sleeper.require_awake(to);
-  process.sleeper.require_awake(from);
+  Work work{to, from};
   DeviceScope scope(process.driver(), device);
   queue_copy(process.driver(), to, from, size, stream);
   if (process.work_log.is_kept()) process.work_log.note(stream);

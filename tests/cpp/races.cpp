@@ -37,7 +37,7 @@ void require(bool condition, const char* otherwise) {
 void check_and_free(const Marked& block, StreamRef freeing) {
   DeviceScope scope(device(), 0);
   for (size_t offset : {size_t{0}, block.size / 2, block.size - 1}) {
-    Work work;
+    Work work{block.start};
     uint8_t seen = 0;
     device().copy(reinterpret_cast<Address>(&seen), block.start + offset, 1, block.stream);
     require(seen == block.value, "a block's bytes changed");
@@ -50,6 +50,7 @@ void allocate_and_swap(std::mt19937& random, Stream stream) {
   StreamRef ref{stream, std::array{Life::none, Life::passing, Life::lasting}[random() % 3]};
   Pool& pool = process.pool(std::array{Kind::device, Kind::device, Kind::pinned}[random() % 3], 0);
   auto size = static_cast<size_t>(std::exp2(std::uniform_real_distribution<>(0, 24)(random)));
+  regions::set_for_this_thread(regions::enter(static_cast<RegionId>(random() % 3)));
   Marked block{pool.allocate({size, ref, 0}), size, static_cast<uint8_t>(random()), stream};
   for (size_t offset : {size_t{0}, size / 2, size - 1})
     (Work(), device().fill(block.start + offset, 1, block.value, stream));
@@ -63,9 +64,9 @@ void allocate_and_swap(std::mt19937& random, Stream stream) {
 
 std::atomic<int> sleeps = 0;
 
-void sleep_if_it_can() try {
+void sleep_if_it_can(const std::vector<RegionId>& regions = {}) try {
   device().finish_all();
-  process.sleeper.sleep({.timeout = Seconds(0.2)});
+  process.sleep({.regions = regions, .timeout = Seconds(0.2)});
   ++sleeps;
 } catch (const Error& error) {
   require(std::string_view(error.what()).starts_with("can't sleep"), error.what());
@@ -74,11 +75,13 @@ void sleep_if_it_can() try {
 void meddle(std::mt19937& random, Stream stream) {
   Pool& pool = process.pool(random() % 2 ? Kind::device : Kind::pinned, 0);
   if (random() % 100 == 0) return sleep_if_it_can();
+  if (random() % 50 == 0) return sleep_if_it_can({static_cast<RegionId>(1 + random() % 2)});
   switch (random() % 5) {
     case 0:
       return pool.trim(static_cast<Pool::Trim>(random() % 3));
     case 1:
-      return require(pool.statistics().reserved <= pool.limit(), "the limit was passed");
+      return require(pool.with_ledger([](Ledger& ledger) { return ledger.on_card(); }) <= pool.limit(),
+                     "the limit was passed");
     case 2: {
       Recorder recorder("/dev/null", false, false, process.owners);
       process.add_observer(recorder);
@@ -97,7 +100,10 @@ int main() {
   process.use_simulated_device();
   // Room for the most that can be live, with a page to spare at each block's ends.
   constexpr size_t kRoom = (kMostWaiting + kThreads) * 24 * kMiB;
-  process.pool(Kind::device, 0).set_limit(kRoom);
+  // So little of it is on the card that blocks move.
+  process.pool(Kind::device, 0).set_limit(48 * kMiB);
+  process.pool(Kind::device, 0).set_overflow_limit(kRoom);
+  for (const char* name : {"one", "two"}) process.region_named(name);
   process.pool(Kind::pinned, 0).set_limit(3 * kRoom);  // and for backups
 
   std::vector<std::jthread> threads;
@@ -111,6 +117,7 @@ int main() {
 
   sleep_if_it_can();
   require(sleeps > 0, "it never slept");
+  require(process.pool(Kind::device, 0).statistics().paged_in > 0, "nothing came back");
   for (const Marked& block : mailbox) check_and_free(block, kOwnStream);
   process.for_each_pool([](Pool& pool) { pool.trim(Pool::Trim::all); });
   SimulatedDriver::Report report = device().report();

@@ -10,7 +10,13 @@ from support.building import TESTS, output_of
 CORE = TESTS.parent / "core"
 COMPILER = os.environ.get("CXX", "c++")
 # Each is compiled as one file. The largest come first.
-UNITS = [["pool", "sleep"], ["supply", "space"], ["driver", "driver/simulated", "base"], ["order", "observe"]]
+UNITS = [
+    ["pool"],
+    ["mover", "mover/policies"],
+    ["supply", "space"],
+    ["driver", "driver/simulated", "base"],
+    ["order", "observe"],
+]
 SEEDS = 40
 # By the model's own rules, pages of up to 8 and 20 MiB stand for those of up to 32 and 64 MiB.
 EVERY_PAGE = {
@@ -76,13 +82,31 @@ SAFETY_CHECKS = {
         "without bound",
     ),
     "no page twice in a block": ("aliases.cpp", "one.end() > next.start", "(!{out} && {check})", "twice"),
-    "a sleep waits for work": (
+    "a move waits for work": ("standstill.cpp", "fences.finished() > 0", "({out} || {check})", ""),
+    "a block comes back with its bytes": (
         "moves.cpp",
-        "!move.pool->await_work(*move.region, deadline)",
-        "!{out} && {check}",
-        "",
+        "change.store != nullptr",
+        "(!{out} && {check})",
+        "bytes changed",
     ),
-    "a wake restores the bytes": ("moves.cpp", "if (batch.backup)\n", "if (!{out}) {check}", "bytes changed"),
+    "a new block gets memory": (
+        "pool.cpp",
+        "admit(lock, heap, block, request);",
+        "if (!{out}) {check}",
+        "refused",
+    ),
+    "a discarded block becomes zeros": (
+        "mover.cpp",
+        "  fill_with_zeros(discarded);",
+        "if (!{out}) {check}",
+        "bytes changed",
+    ),
+    "a lent block stays": (
+        "mover.cpp",
+        "held.push_back({pool, block});",
+        "if (!{out}) {check}",
+        "lent block",
+    ),
     "aliases forget a page that goes": (
         "page_supply.cpp",
         "aliases_.forget(pages);",
@@ -145,23 +169,37 @@ def test_any_call_may_fail_once_or_for_good(model, fault):
     assert set(sights) == EVERY_PAGE
 
 
-def test_sleep_spill_and_overflow_lose_no_byte_whichever_call_fails(model):
-    assert set(output_of(model, "sleep", 10).splitlines()[1:]) == {
+def test_moves_lose_no_byte_and_wait_for_no_endless_stream(model):
+    assert set(output_of(model, "moves", SEEDS).splitlines()[1:]) == {
         "a block came back",
+        "a block came back as zeros",
+        "a block made way",
+        "a block spilled",
         "a block was freed off the card",
-        "a block woke as zeros",
+        "a block was used where it lay",
+        "a graph brought its memory back",
+        "a hidden pointer led off the card",
         "a sleep met work",
         "a wake had no room",
         "the pool overflowed",
     }
-    verdict = output_of(model, "sleep_with_faults", 2).splitlines()[0]
-    assert int(verdict.removeprefix("passed, with ").split()[0]) > 100
+
+
+def test_a_move_loses_no_byte_whichever_call_fails(model):
+    verdict = output_of(model, "moves_with_faults", 3).splitlines()[0]
+    assert int(verdict.removeprefix("passed, with ").split()[0]) > 1000
 
 
 @pytest.mark.parametrize("check", SAFETY_CHECKS)
 def test_the_model_notices_a_missing_check(model, check):
     name, *_, complaint = SAFETY_CHECKS[check]
-    case = "endless" if complaint == "without bound" else "sleep" if name == "moves.cpp" else "sound"
+    case = (
+        "endless"
+        if complaint == "without bound"
+        else "moves"
+        if name == "pool.cpp" or (CORE / "mover" / name).exists()
+        else "sound"
+    )
     variables = os.environ | {"CHECK_TAKEN_OUT": str(list(SAFETY_CHECKS).index(check))}
     command = [model, case, str(10 * SEEDS)]
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=200)

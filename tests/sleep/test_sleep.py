@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
-from support import GIB, MIB, Stream, holds_only, run_python, simulator
-from support.children import Child, held
+from support import GIB, MIB, Stream, holds_only, run_python, simulator, table_of
+from support.children import Child, drop, held
 from support.neighbours import command
 from support.suites.sleep import *  # noqa: F403
-from support.suites.sleep import filled, is_intact
+from support.suites.sleep import filled, is_intact, pattern
 
 import vrampool
 from vrampool import _core
@@ -93,11 +93,27 @@ def test_a_block_that_is_lent_stays_on_the_card(pool):
     lent.write(b"lent")
     with Child() as child:
         child(borrow, lender.lend(lent.ptr, lent.nbytes, 0, None))
-        stats = vrampool.sleep()
+        with pytest.warns(RuntimeWarning, match="8.00 MiB for another process"):
+            stats = vrampool.sleep()
         assert (stats.reserved, stats.asleep) == (8 * MIB, 16 * MIB)
         assert child(read_borrowed) == b"lent"
         assert is_intact(own)
         assert child(read_borrowed) == lent.read(4) == b"lent"
+
+
+def test_a_region_says_what_stayed_and_a_later_sleep_moves_it(pool):
+    with vrampool.region("weights"):
+        lent, own = filled(pool, 8 * MIB), filled(pool, 16 * MIB)
+    vrampool.sleep("weights")
+    with Child() as child:
+        child(borrow, lender.lend(lent.ptr, lent.nbytes, 0, None))
+        with pytest.warns(RuntimeWarning, match="8.00 MiB for another process"):
+            assert vrampool.sleep("weights").reserved == 8 * MIB
+        assert child(read_borrowed) == pattern(4, 0)
+        child(drop, "lent")
+        assert vrampool.sleep("weights").reserved == 0
+    assert is_intact(lent)
+    assert is_intact(own)
 
 
 def test_the_whole_process_wakes_once_a_neighbour_has_left_the_card(tmp_path):
@@ -175,19 +191,61 @@ def test_a_variable_and_a_backup_belong_to_no_region_and_no_leak_check(pool):
     variable.clear()
 
 
-@pytest.mark.filterwarnings("ignore:vrampool")
-def test_pages_that_woke_in_host_memory_do_not_serve_new_blocks(pool):
-    pool.limit, pool.overflow = 128 * MIB, 128 * MIB
+def test_two_thousand_regions_cost_a_few_pages(pool):
+    buffers = []
+    for index in range(2000):
+        with vrampool.region(f"adapter {index}"):
+            buffers.append(filled(pool, 512, index))
+    assert pool.reserved <= 64 * MIB
+    assert "1,980 more regions" in repr(vrampool.stats())
+    stats = vrampool.sleep(*(f"adapter {index}" for index in range(1, 2000)), discard="adapter 16")
+    assert (stats.reserved, stats.in_use, len(stats.asleep_by_region)) == (4 * MIB, 512, 1999)
+    assert [index for index, buffer in enumerate(buffers) if not is_intact(buffer, index)] == [16]
+    with pytest.raises(vrampool.Error, match="and 1990 more"):
+        vrampool.sleep("adapter")
+
+
+def test_a_region_that_sleeps_is_mapped_by_the_time_that_the_process_wakes(pool):
     with vrampool.region("weights"):
-        weights = filled(pool, 96 * MIB)
-    vrampool.sleep("weights")
-    with pool.allocate(96 * MIB):
-        assert vrampool.wake().overflow == 64 * MIB
-        assert is_intact(weights)
-    vrampool.free_unused()
-    weights.free()
-    with vrampool.region("weights"), pool.allocate(96 * MIB):
-        assert vrampool.stats().overflow == 0
+        weights = filled(pool, 8 * MIB)
+    table = table_of(pool, [weights])
+    vrampool.sleep(), vrampool.sleep("weights")
+    Stream().add_one(table=table, size=1)
+    assert vrampool.stats().asleep == 8 * MIB
+    assert weights.read(1)[0] == (pattern(1, 0)[0] + 1) % 256
+
+
+def test_host_pages_are_kept_for_the_next_sleep_until_the_pinned_pool_is_trimmed(pool):
+    with vrampool.region("weights"):
+        weights = filled(pool, 16 * MIB)
+    for _ in range(2):
+        vrampool.sleep("weights"), vrampool.wake()
+        assert vrampool.stats("pinned").outside == {"host pages": 16 * MIB}
+    assert vrampool.pool("pinned").free_unused().outside == {}
+    vrampool.pool("pinned").limit = 8 * MIB
+    with pytest.raises(vrampool.OutOfMemoryError, match="VRAMPOOL_PINNED_LIMIT"):
+        vrampool.sleep("weights")
+    assert is_intact(weights)
+
+
+@pytest.mark.parametrize("is_shortage", [False, True])
+def test_a_move_that_fails_says_why_and_loses_nothing(pool, is_shortage):
+    with vrampool.region("weights"):
+        weights = filled(pool, 8 * MIB)
+    failures = 0
+    for move in [vrampool.sleep, vrampool.wake]:
+        for skipped in range(40):
+            vrampool.wake() if move is vrampool.sleep else vrampool.sleep("weights")
+            vrampool.free_unused()
+            simulator.fail_calls(skipped, 1 << 30, is_shortage)
+            try:
+                move("weights")
+            except vrampool.Error as error:
+                failures += 1
+                assert "told to fail" in str(error)  # noqa: PT017
+            simulator.fail_calls(0, 0, False)
+            assert is_intact(weights)
+    assert failures > 20
 
 
 def test_overflow_warns_once():

@@ -36,6 +36,12 @@ class Stream:
     def fill(self, buffer, value):
         simulator.fill(buffer.ptr, buffer.nbytes, value, self.ptr)
 
+    def add_one(self, *buffers, table=None, stale=(), size=None, kernel=1, stride=1, passes=1):
+        """Launches a kernel on these buffers, and on those that a table lists."""
+        addresses, unused = ([buffer.ptr for buffer in some] for some in (buffers, stale))
+        size = size or buffers[0].nbytes
+        simulator.launch(kernel, self.ptr, size, addresses, table.ptr if table else 0, unused, stride, passes)
+
     def copy(self, destination, source):
         _core.copy(0, destination.ptr, source.ptr, source.nbytes, self.ptr)
 
@@ -45,6 +51,14 @@ class ByteAt:
 
     def __init__(self, address):
         self.__cuda_array_interface__ = {"data": (address, False), "shape": (1,), "typestr": "|u1"}
+
+
+def table_of(pool, buffers):
+    table = pool.allocate(8 * (len(buffers) + 1))
+    table.write(
+        b"".join(address.to_bytes(8, sys.byteorder) for address in [*(one.ptr for one in buffers), 0])
+    )
+    return table
 
 
 def holds_only(buffer, value):

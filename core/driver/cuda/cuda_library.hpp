@@ -180,6 +180,15 @@ class CudaLibrary {
   VRAMPOOL_CUDA(UserObjectCreate, 11030);
   VRAMPOOL_CUDA(UserObjectRelease, 11030);
   VRAMPOOL_CUDA(GraphRetainUserObject, 11030);
+  VRAMPOOL_CUDA(FuncGetParamInfo, 12040);
+  VRAMPOOL_CUDA(KernelGetParamInfo, 12040);
+  VRAMPOOL_CUDA(GraphGetNodes, 10000);
+  VRAMPOOL_CUDA(GraphNodeGetType, 10000);
+  VRAMPOOL_CUDA(GraphKernelNodeGetParams, 12000);
+  VRAMPOOL_CUDA(GraphMemcpyNodeGetParams, 10000);
+  VRAMPOOL_CUDA(GraphMemsetNodeGetParams, 10000);
+  VRAMPOOL_CUDA(GraphBatchMemOpNodeGetParams, 11070);
+  VRAMPOOL_CUDA(GraphChildGraphNodeGetGraph, 10000);
 
 #undef VRAMPOOL_CUDA
 #undef VRAMPOOL_FIND

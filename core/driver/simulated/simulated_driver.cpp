@@ -6,6 +6,8 @@
 namespace vrampool::core {
 namespace {
 
+constexpr double kBusSpeed = 50e9, kCardSpeed = 4000e9;  // bytes a second
+
 thread_local int current = 0;
 thread_local int open_scopes = 0;
 thread_local bool is_probing = false;
@@ -214,6 +216,15 @@ void SimulatedDriver::destroy_stream(Stream stream) {
 void SimulatedDriver::queue(Stream stream, SimulatedStreams::Work work) {
   int device = streams_.context_of(stream, here()).device;
   for (auto& access : work.accesses) access.extents = memory_.locate(access.start, access.size, device);
+  if (!streams_.is_capturing(stream, here())) {
+    size_t on_card = 0, elsewhere = 0;
+    for (const auto& access : work.accesses) {
+      size_t bytes = memory_.bytes_on_card(access.start, access.size);
+      on_card += bytes, elsewhere += access.size - bytes;
+    }
+    card_bytes_ += on_card * work.passes;
+    bus_bytes_ += elsewhere * work.passes;
+  }
   streams_.queue(stream, here(), std::move(work));
 }
 
@@ -224,10 +235,13 @@ void SimulatedDriver::copy(Address to, Address from, size_t size, Stream stream)
   const auto* source = reinterpret_cast<const char*>(from);
   if (!memory_.info(from).kind) {
     auto staged = std::make_shared<std::vector<char>>(source, source + size);
-    queue(stream, {[=] { std::memcpy(destination, staged->data(), size); }, {{to, size, true, {}}}});
+    queue(stream, {[=] { std::memcpy(destination, staged->data(), size); },
+                   {{to, size, true, {}}, {from, size, false, {}}},
+                   {to}});
   } else {
-    queue(stream, {[=] { std::memmove(destination, source, size); },
-                   {{to, size, true, {}}, {from, size, false, {}}}});
+    queue(stream, {[=, this] { memory_.copy(to, from, size); },
+                   {{to, size, true, {}}, {from, size, false, {}}},
+                   {to, from}});
   }
   if (!memory_.info(to).kind) wait_for(stream);
 }
@@ -262,8 +276,7 @@ void SimulatedDriver::fill(Address start, size_t size, uint8_t value, Stream str
   Lock lock(mutex_);
   if (memory_.info(start).for_kernels != start)
     throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated device refused an address that is not for kernels");
-  queue(stream,
-        {[=] { std::memset(reinterpret_cast<void*>(start), value, size); }, {{start, size, true, {}}}});
+  queue(stream, {[=, this] { memory_.fill(start, size, value); }, {{start, size, true, {}}}, {start}});
 }
 
 void SimulatedDriver::record_again(Event event, Stream stream) {
@@ -324,7 +337,9 @@ auto SimulatedDriver::report() -> Report {
           failures_,
           hints_,
           memory_.mapped_bytes(),
-          memory_.address_bytes()};
+          memory_.address_bytes(),
+          bus_bytes_,
+          static_cast<double>(bus_bytes_) / kBusSpeed + static_cast<double>(card_bytes_) / kCardSpeed};
 }
 
 void SimulatedDriver::set_current_device(int device) {
@@ -388,6 +403,43 @@ std::vector<SimulatedMemory::Extent> SimulatedDriver::extents(Address start, siz
 void SimulatedDriver::touch(Address start, size_t size, Stream stream) {
   Lock lock(mutex_);
   queue(stream, {{}, {{start, size, true, {}}}});
+}
+
+std::vector<Address> SimulatedDriver::Kernel::arguments() const {
+  std::vector<Address> words = arrays;
+  words.insert(words.end(), stale.begin(), stale.end());
+  words.insert(words.end(), {table, size, stride});
+  return words;
+}
+
+// The table is read now, since the bytes that queued work may touch must be known.
+void SimulatedDriver::launch(const Kernel& kernel, Stream stream) {
+  Lock lock(mutex_);
+  std::vector<Address> arrays = kernel.arrays;
+  SimulatedStreams::Work work{{}, {}, kernel.arguments(), kernel.passes};
+  for (auto* entry = reinterpret_cast<const Address*>(kernel.table); entry; ++entry) {
+    memory_.locate(reinterpret_cast<Address>(entry), sizeof *entry,
+                   streams_.context_of(stream, here()).device);
+    if (!*entry) break;
+    arrays.push_back(*entry);
+  }
+  for (Address array : arrays) work.accesses.push_back({array, kernel.size, true, {}});
+  work.run = [arrays, size = kernel.size, stride = kernel.stride] {
+    for (Address array : arrays) {
+      auto* bytes = reinterpret_cast<uint8_t*>(array);
+      for (size_t at = 0; at < size - 1; at += stride) ++bytes[at];
+      ++bytes[size - 1];
+    }
+  };
+  queue(stream, std::move(work));
+}
+
+std::vector<Address> SimulatedDriver::arguments_of_graph(uint64_t graph) {
+  Lock lock(mutex_);
+  std::vector<Address> words;
+  for (const auto& work : streams_.graph_work(graph))
+    words.insert(words.end(), work.arguments.begin(), work.arguments.end());
+  return words;
 }
 
 void SimulatedDriver::begin_capture(Stream stream) {

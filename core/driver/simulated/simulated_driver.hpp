@@ -79,6 +79,9 @@ class SimulatedDriver final : public Driver {
     std::vector<std::string> violations;  // since the last report
     uint64_t host_waits, stream_waits, failures, hints;
     size_t mapped_bytes, address_bytes;
+    // What work has cost so far, with no overlap, at an H200's speeds.
+    uint64_t bus_bytes;
+    double seconds;
   };
   Report report();
   void set_current_device(int device);
@@ -106,6 +109,19 @@ class SimulatedDriver final : public Driver {
   std::vector<SimulatedMemory::Extent> extents(Address start, size_t size);
   // Stands for a kernel that writes every byte back as it was, at no cost.
   void touch(Address start, size_t size, Stream stream);
+  // A kernel that adds 1 to every `stride`th byte of some arrays of one size, and to their last. It goes over
+  // them `passes` times, which only costs.
+  struct Kernel {
+    std::vector<Address> arrays{};
+    Address table = 0;  // of more arrays, which ends with 0
+    size_t size = 0, stride = 1;
+    int passes = 1;
+    std::vector<Address> stale{};  // arguments that it does not use
+
+    std::vector<Address> arguments() const;
+  };
+  void launch(const Kernel& kernel, Stream stream);
+  std::vector<Address> arguments_of_graph(uint64_t graph);
   void begin_capture(Stream stream);
   uint64_t end_capture(Stream stream);
   void launch_graph(uint64_t graph, Stream stream);
@@ -139,7 +155,7 @@ class SimulatedDriver final : public Driver {
   uint64_t contexts_ = 0;  // a bit per device
   uint32_t last_context_ = 0;
   std::set<uint32_t> unseen_contexts_;  // which the device's events don't cover
-  uint64_t calls_until_failure_ = 0, failures_left_ = 0, hints_ = 0;
+  uint64_t calls_until_failure_ = 0, failures_left_ = 0, hints_ = 0, bus_bytes_ = 0, card_bytes_ = 0;
   std::atomic<uint64_t> failures_ = 0;
   std::atomic<bool> separate_device_addresses_ = false, concurrent_managed_access_ = true;
   std::atomic<bool> failures_are_paused_ = false;

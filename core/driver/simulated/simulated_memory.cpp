@@ -247,6 +247,53 @@ std::vector<SimulatedMemory::Extent> SimulatedMemory::locate(Address start, size
   return extents;
 }
 
+void SimulatedMemory::for_each_touched(Address start, size_t size,
+                                       const std::function<void(Address, size_t)>& visit) const {
+  if (!is_reserved(start, size)) return visit(start, size);
+  for (Address end = start + size, stop; start < end; start = stop) {
+    const auto& [mapped_at, mapping] = *std::prev(mappings_.upper_bound(start));
+    const Page& page = pages_.at(mapping.page);
+    auto offset = static_cast<off_t>(page.offset + (start - mapped_at));
+    stop = std::min(end, mapped_at + mapping.size);
+    off_t data = page.file == file_ ? lseek(file_, offset, SEEK_DATA) : offset;
+    if (data != offset) {
+      if (data > 0) stop = std::min(stop, start + static_cast<size_t>(data - offset));
+      continue;
+    }
+    if (page.file == file_)
+      stop = std::min(stop, start + static_cast<size_t>(lseek(file_, offset, SEEK_HOLE) - offset));
+    visit(start, stop - start);
+  }
+}
+
+void SimulatedMemory::copy(Address to, Address from, size_t size) const {
+  if (to < from + size && from < to + size) return void(std::memmove(as_pointer(to), as_pointer(from), size));
+  Address done = from;
+  for_each_touched(from, size, [&](Address start, size_t length) {
+    fill(to + (done - from), start - done, 0);
+    std::memcpy(as_pointer(to + (start - from)), as_pointer(start), length);
+    done = start + length;
+  });
+  fill(to + (done - from), from + size - done, 0);
+}
+
+void SimulatedMemory::fill(Address start, size_t size, uint8_t value) const {
+  auto set = [&](Address first, size_t length) { std::memset(as_pointer(first), value, length); };
+  value ? set(start, size) : for_each_touched(start, size, set);
+}
+
+size_t SimulatedMemory::bytes_on_card(Address start, size_t size) const {
+  size_t bytes = 0;
+  auto next = mappings_.upper_bound(start);
+  for (next = next == mappings_.begin() ? next : std::prev(next);
+       next != mappings_.end() && next->first < start + size; ++next) {
+    Address first = std::max(start, next->first),
+            end = std::min(start + size, next->first + next->second.size);
+    if (first < end && pages_.at(next->second.page).device != kUncharged) bytes += end - first;
+  }
+  return bytes;
+}
+
 bool SimulatedMemory::is_reserved(Address start, size_t size) const {
   auto next = reservations_.upper_bound(start);
   return next != reservations_.begin() && start + size <= std::prev(next)->first + std::prev(next)->second;

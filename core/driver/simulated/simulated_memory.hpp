@@ -56,6 +56,11 @@ class SimulatedMemory {
   // Where these bytes lie in the file; nowhere, if they are ordinary host memory. Throws if the device
   // would fault on them.
   std::vector<Extent> locate(Address start, size_t size, int device) const;
+  // Both leave alone what is untouched on both sides.
+  void copy(Address to, Address from, size_t size) const;
+  void fill(Address start, size_t size, uint8_t value) const;
+  // How many of these bytes a card has.
+  size_t bytes_on_card(Address start, size_t size) const;
 
  private:
   struct Page {
@@ -80,6 +85,7 @@ class SimulatedMemory {
   using Mappings = std::map<Address, Mapping>;
 
   Address map_alone(PageHandle page, size_t size);
+  void for_each_touched(Address start, size_t size, const std::function<void(Address, size_t)>& visit) const;
   bool is_reserved(Address start, size_t size) const;
   std::pair<Mappings::iterator, Mappings::iterator> whole_mappings(Address start, size_t size);
 

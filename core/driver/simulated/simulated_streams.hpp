@@ -29,6 +29,8 @@ class SimulatedStreams {
   struct Work {
     std::function<void()> run;
     std::vector<Access> accesses;
+    std::vector<Address> arguments{};  // as the watch would see them
+    int passes = 1;                    // over each access
   };
 
   // What a real GPU would have punished with a crash or wrong bytes.

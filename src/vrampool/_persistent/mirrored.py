@@ -2,8 +2,6 @@
 
 import contextlib
 import importlib
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -43,10 +41,7 @@ class Mirrored:
         self._on_device = DeviceArray(block, self._layout, device)
         self._lasting_users: set[int | None] = set()  # any other handle may come to mean another stream
         self._arrays: dict[Library, Any] = {}
-        # Every array that is handed out keeps this one alive.
-        self._lent: Callable[[], DeviceArray | None] = lambda: None
-        self._captures_before_lending: int | None = None
-        self._is_spilled = self._is_spilling = False
+        self._is_spilled = False
         self._on_host: numpy.typing.NDArray[Any] | None = None
         self.is_unrecorded = False  # work may be queued that `order` does not know of
 
@@ -67,43 +62,23 @@ class Mirrored:
         self.uploads = int(is_host_value)
 
     def array_for(self, library: Library) -> Any:
+        if self._is_spilled:
+            self._is_spilled = not _core.unspill(self._pool, self._layout.ptr)
         if (array := self._arrays.get(library)) is None:
-            array = self._arrays[library] = library.wrap(self._array_to_lend())
+            array = self._arrays[library] = library.wrap(
+                DeviceArray(self._on_device, self._layout, self.device)
+            )
         return library.alias(array)
 
-    def _array_to_lend(self) -> DeviceArray:
-        if self._is_spilling:
-            raise Error("a finaliser or a signal handler can't open a variable while it is leaving the card")
-        if self._is_spilled:
-            _core.unspill(self._pool, self._layout.ptr)
-            self._is_spilled = False
-        if self._captures_before_lending is None:
-            self._captures_before_lending = _core.captures_seen() - _core.capture_is_open()
-        array = self._lent() or DeviceArray(self._on_device, self._layout, self.device)
-        self._lent = weakref.ref(array)
-        return array
-
     def spillable_bytes(self) -> int:
-        """Nothing tells whether an array was still held when a graph was captured, so any capture counts."""
-        may_be_in_a_graph = self._captures_before_lending not in (None, _core.captures_seen())
-        return 0 if may_be_in_a_graph else _core.spill(self._pool, self._layout.ptr, only_ask=True)
+        return _core.spillable_bytes(self._layout.ptr)
 
-    def spill(self, await_device: Callable[[], bool]) -> bool:
-        """Leaves the card until the next `array_for`, unless anything may still use it. True if it has."""
+    def spill(self, timeout: float) -> bool:
+        """Leaves the card until its next use. True if it has."""
         try:
-            self._is_spilling = True
-            self._arrays.clear()
-            # An array that outlived its block may have been used on any stream since.
-            if self._lent() or not self.spillable_bytes() or not await_device():
-                return False
-            self.open_on_host(reads=True, writes=False)
-            self._is_spilled, self._device_is_current = True, False
-            self._captures_before_lending = None
-            return _core.spill(self._pool, self._layout.ptr, only_ask=False) > 0
-        except MemoryError:
-            return False
+            return _core.spill(self._layout.ptr, timeout)
         finally:
-            self._is_spilling = False
+            self._is_spilled = True  # perhaps
 
     def open_on_device(
         self, reads: bool, writes: bool, stream: int | None, follower: int | None = None

@@ -77,5 +77,4 @@ class IdleRelease:
                 self._activity, self._idle_since = activity, time.monotonic()
             elif time.monotonic() - self._idle_since >= seconds:
                 self._idle_since = time.monotonic()
-                if self._pool.unused:
-                    self._pool.trim(_core.Trim.to_floor_no_wait)
+                self._pool.trim(_core.Trim.to_floor_no_wait)

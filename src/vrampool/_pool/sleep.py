@@ -1,6 +1,7 @@
 """Moving memory off the card and back, with every address kept."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 
@@ -42,7 +43,7 @@ def sleep(*regions: str, discard: str | Iterable[str] = (), timeout: float = 30)
     raises, and nothing has moved.
     """
     discarded = discard if isinstance(discard, Iterable) and not isinstance(discard, str) else [discard]
-    _core.sleep(
+    stayed = _core.sleep(
         list(map(_to_name, regions)),
         list(map(_to_name, discarded)),
         to_seconds(timeout, "timeout", may_be_endless=True),
@@ -50,6 +51,9 @@ def sleep(*regions: str, discard: str | Iterable[str] = (), timeout: float = 30)
     # Not before: emptying a cache waits for the GPU, with no timeout.
     if not regions:
         _core.reclaim(_core.Cost.cache)
+    if stayed:
+        reasons = ", ".join(f"{_core.format_size(nbytes)} for {why}" for why, nbytes in stayed.items())
+        warnings.warn(f"vrampool: some blocks stay on the card: {reasons}", RuntimeWarning, stacklevel=2)
     return stats()
 
 

@@ -1,11 +1,13 @@
 """What a pool holds at one moment."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NoReturn
 
 from vrampool import _core
 from vrampool._base.tables import Row, as_html, as_text, largest_first
+
+_MOST_REGIONS = 20  # in a table
 
 # For a library that had memory before the watch began: from the kind, the device and the bytes that the
 # watch has counted, to all that it holds beside the pool.
@@ -46,6 +48,9 @@ class Stats:
     asleep: int = 0
     overflow: int = 0
     immovable: dict[str, int] = field(default_factory=FrozenBytes)
+    asleep_by_region: dict[str, int] = field(default_factory=FrozenBytes)
+    paged_in: int = 0
+    paged_out: int = 0
 
     def _rows(self) -> list[Row]:
         size = _core.format_size
@@ -61,10 +66,23 @@ class Stats:
                 Row(why, size(nbytes), "can't leave the card")
                 for why, nbytes in largest_first(self.immovable)
             ),
-            *(Row(name, size(nbytes), "in this region") for name, nbytes in largest_first(self.by_region)),
+            *self._rows_of_regions(),
             *(Row(name, size(nbytes), "outside the pool") for name, nbytes in largest_first(self.outside)),
             Row("driver calls", f"{self.driver_calls:,}"),
         ]
+
+    def _rows_of_regions(self) -> Iterator[Row]:
+        size, asleep = _core.format_size, self.asleep_by_region
+        totals = largest_first(
+            {name: nbytes + asleep.get(name, 0) for name, nbytes in self.by_region.items()}
+        )
+        for name, _ in totals[:_MOST_REGIONS]:
+            note = f", and {size(asleep[name])} asleep" if name in asleep else ""
+            yield Row(name, size(self.by_region[name]), f"in use in this region{note}")
+        if rest := totals[_MOST_REGIONS:]:
+            yield Row(
+                f"{len(rest):,} more regions", size(sum(nbytes for _, nbytes in rest)), "in use or asleep"
+            )
 
     def __repr__(self) -> str:
         return as_text("vrampool.Stats", self._rows())
@@ -77,4 +95,6 @@ def count_outside(kind: _core.Kind, device: int) -> dict[str, int]:
     counts = _core.outside(kind, device)
     for library, count in list(late_joiners.items()):
         counts[library] = count(kind, device, counts.get(library, 0))
+    if kind is _core.Kind.pinned:
+        counts["host pages"] = _core.host_pages()
     return {library: nbytes for library, nbytes in counts.items() if nbytes}

@@ -13,7 +13,7 @@ class BesideEndlessStream {
         knows_its_uses_(variant.kind != Kind::device && seed % 2),
         pool_({device_, captures_, owners_, variant.kind, 0, variant.maps_pages, kCapacity, kCapacity,
                [](int, size_t, Cost) { return size_t{0}; }, [](bool) { return std::string(); }, false,
-               seed % 2 ? PageRules{} : kSmallRules, nullptr, nullptr, nullptr, seed % 4 < 2}) {
+               seed % 2 ? PageRules{} : kSmallRules, nullptr, nullptr, seed % 4 < 2}) {
     streams_ = {{kLegacyStream, Life::lasting}};
     for (Life life : {Life::lasting, Life::passing, Life::passing})
       streams_.push_back({device_.create_stream(), life});

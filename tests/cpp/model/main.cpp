@@ -1,14 +1,15 @@
 // Runs random programs on every kind of memory: `model CASE SEEDS`. The case "sound" has no faults, and
 // "endless" has a stream that never finishes. Each other one repeats a short program, with its Nth call
-// failing for every N, once and for good. "sleep" does both, with regions, sleep, spill and overflow.
+// failing for every N, once and for good. "moves" and "moves_with_faults" have all of that,
+// with memory that leaves the card.
 #include <cstdio>
 #include <cstdlib>
 #include <ctime>
 #include <map>
 
 #include "endless.hpp"
+#include "moving.hpp"
 #include "program.hpp"
-#include "sleeping.hpp"
 
 [[gnu::noinline]] void* operator new(size_t size) {
   model::Fault::before_host_allocation();
@@ -82,11 +83,11 @@ uint64_t fail_each_call(Variant variant, unsigned seed, Fault::Source source) {
 }
 
 // True if the fault struck.
-bool run_with_sleep(unsigned seed, int steps, Fault fault, const std::string& fault_name) {
+bool run_with_moves(unsigned seed, int steps, Fault fault, const std::string& fault_name) {
   int step = 0;
   try {
-    SleepingProgram program(seed, fault);
-    for (; step < steps; ++step) program.step();
+    MovingProgram program(seed, fault, seed % 4 == 2);
+    for (; step < steps; ++step) program.step(step, steps);
     program.finish();
     return program.met_fault();
   } catch (const std::exception& error) {
@@ -95,15 +96,19 @@ bool run_with_sleep(unsigned seed, int steps, Fault fault, const std::string& fa
   }
 }
 
-uint64_t fail_each_call_with_sleep(unsigned seed) {
-  constexpr int kSteps = 25;
-  for (uint64_t call = 0;; ++call)
-    for (auto source : {Fault::Source::driver_error, Fault::Source::driver_shortage})
-      for (bool for_good : {false, true}) {
-        std::string name =
-            "call " + std::to_string(call) + (for_good ? " failing for good" : " failing once");
-        if (!run_with_sleep(seed, kSteps, {source, call, for_good}, name)) return call;
-      }
+uint64_t fail_each_call_with_moves(unsigned seed) {
+  constexpr int kSteps = 40;
+  auto strikes = [&](Fault::Source source, uint64_t call, bool for_good) {
+    std::string name =
+        (source == Fault::Source::host_shortage ? "host allocation " : "call ") + std::to_string(call);
+    return run_with_moves(seed, kSteps, {source, call, for_good},
+                          name + (for_good ? " failing for good" : " failing once"));
+  };
+  uint64_t calls = 0;
+  for (auto source :
+       {Fault::Source::driver_error, Fault::Source::driver_shortage, Fault::Source::host_shortage})
+    for (uint64_t call = 0; strikes(source, call, false) && strikes(source, call, true); ++call) ++calls;
+  return calls;
 }
 
 }  // namespace
@@ -113,8 +118,8 @@ int main(int count, char** arguments) {
   using namespace model;
   const std::map<std::string, Fault::Source> cases = {{"sound", Fault::Source::none},
                                                       {"endless", Fault::Source::none},
-                                                      {"sleep", Fault::Source::none},
-                                                      {"sleep_with_faults", Fault::Source::none},
+                                                      {"moves", Fault::Source::none},
+                                                      {"moves_with_faults", Fault::Source::none},
                                                       {"driver_error", Fault::Source::driver_error},
                                                       {"driver_shortage", Fault::Source::driver_shortage},
                                                       {"host_shortage", Fault::Source::host_shortage}};
@@ -123,8 +128,8 @@ int main(int count, char** arguments) {
   uint64_t failed_calls = 0;
   std::string name = arguments[1];
   for (unsigned seed = 0; seed < std::stoul(arguments[2]); ++seed) {
-    if (name == "sleep") run_with_sleep(seed, kLongSteps / 5, {}, "no fault");
-    if (name == "sleep_with_faults") failed_calls += fail_each_call_with_sleep(seed);
+    if (name == "moves") run_with_moves(seed, kLongSteps / 5, {}, "no fault");
+    if (name == "moves_with_faults") failed_calls += fail_each_call_with_moves(seed);
     for (Variant variant : kVariants) {
       if (name == "endless") run_beside_endless_stream(variant, seed);
       if (name == "sound") run(variant, seed, kLongSteps, {}, "no fault");
@@ -132,6 +137,6 @@ int main(int count, char** arguments) {
     }
   }
   std::printf("passed, with %lu calls failed in turn\n", failed_calls);
-  for (const std::string& sight : name.starts_with("sleep") ? SleepingProgram::sights : NamedPages::sights)
+  for (const std::string& sight : name.starts_with("moves") ? MovingProgram::sights : NamedPages::sights)
     std::printf("%s\n", sight.c_str());
 }

@@ -37,7 +37,7 @@ class Program {
         pool_({device_, captures_, owners_, variant.kind, 0, variant.maps_pages, kCapacity,
                seed % 2 ? 96 * kMiB : kCapacity, [](int, size_t, Cost) { return size_t{0}; },
                [](bool) { return std::string(); }, false, seed % 8 == 7 ? PageRules{} : kSmallRules, nullptr,
-               nullptr, nullptr, seed % 3 != 0}) {
+               nullptr, seed % 3 != 0}) {
     streams_ = {{kLegacyStream, Life::lasting}};
     for (Life life : {Life::lasting, Life::lasting, Life::passing, Life::passing, Life::passing})
       streams_.push_back({device_.create_stream(), life});

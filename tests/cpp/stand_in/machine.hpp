@@ -71,7 +71,16 @@ class Handles {
   std::vector<Handle> dead_;
 };
 
+// What the driver tells of a kernel, a copy or a fill in a graph.
+struct Node {
+  CUgraphNodeType type;
+  std::array<uint64_t, 4> values;  // its arguments, or its target and its source
+  CUfunction function = nullptr;
+  std::array<void*, 4> pointers{};
+};
+
 struct Graph {
+  std::list<Node> described;
   std::vector<std::function<Work()>> nodes;
   std::vector<std::shared_ptr<void>> kept;  // its user objects and its memory
 };

@@ -15,6 +15,16 @@ bool is_pageable(Address address) {
   return !covering(machine->allocations, address) && !machine->memory.info(address).kind;
 }
 
+void describe(Stream& stream, Node node) {
+  if (Graph* graph = graph_being_captured(stream)) graph->described.push_back(node);
+}
+
+Node& node_of(CUgraphNode handle, std::optional<CUgraphNodeType> type = {}) {
+  Node& node = output(reinterpret_cast<Node*>(handle));
+  require(node.type == type.value_or(node.type));
+  return node;
+}
+
 // Like the real driver, it is done with pageable memory when it returns.
 void copy(Address to, Address from, size_t size, Stream& stream) {
   require(to && from);
@@ -24,6 +34,7 @@ void copy(Address to, Address from, size_t size, Stream& stream) {
     return Work{[=] { std::memmove(bytes_at(to), staged ? staged->data() : bytes_at(from), size); },
                 {{to, size, true, {}}, {from, size, false, {}}}};
   });
+  describe(stream, {CU_GRAPH_NODE_TYPE_MEMCPY, {to, from}});
   if (is_pageable(to)) finish(stream);
 }
 
@@ -69,6 +80,7 @@ CUresult cuMemsetD8Async(CUdeviceptr start, unsigned char value, size_t size, CU
     submit(stream, [=] {
       return Work{[=] { std::memset(bytes_at(start), value, size); }, {{start, size, true, {}}}};
     });
+    describe(stream, {CU_GRAPH_NODE_TYPE_MEMSET, {start}});
   });
 }
 
@@ -115,5 +127,55 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks_x, unsigned blocks_
       return Work{[=] { std::memcpy(bytes_at(address), &value, sizeof value); },
                   {{address, sizeof value, true, {}}}};
     });
+    describe(stream, {CU_GRAPH_NODE_TYPE_KERNEL, {address, value, parameter(2)}, function});
   });
 }
+
+CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t* offset, size_t* size) {
+  return call([&] {
+    machine->modules[reinterpret_cast<CUmodule>(function)];
+    require(index < 3);
+    output(offset) = index * (output(size) = sizeof(uint64_t));
+  });
+}
+
+CUresult cuKernelGetParamInfo(CUkernel, size_t, size_t*, size_t*) { return CUDA_ERROR_INVALID_HANDLE; }
+
+CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode* nodes, size_t* count) {
+  return call([&] {
+    output(count) = machine->graphs[graph].described.size();
+    for (Node& node : machine->graphs[graph].described)
+      if (nodes) *nodes++ = reinterpret_cast<CUgraphNode>(&node);
+  });
+}
+
+CUresult cuGraphNodeGetType(CUgraphNode handle, CUgraphNodeType* type) {
+  return call([&] { output(type) = node_of(handle).type; });
+}
+
+CUresult cuGraphKernelNodeGetParams_v2(CUgraphNode handle, CUDA_KERNEL_NODE_PARAMS* parameters) {
+  return call([&] {
+    Node& node = node_of(handle, CU_GRAPH_NODE_TYPE_KERNEL);
+    std::ranges::transform(node.values, node.pointers.begin(), [](uint64_t& value) { return &value; });
+    (output(parameters) = {}).func = node.function;
+    parameters->kernelParams = node.pointers.data();
+  });
+}
+
+CUresult cuGraphMemcpyNodeGetParams(CUgraphNode handle, CUDA_MEMCPY3D* parameters) {
+  return call([&] {
+    Node& node = node_of(handle, CU_GRAPH_NODE_TYPE_MEMCPY);
+    (output(parameters) = {}).dstDevice = node.values[0];
+    parameters->srcDevice = node.values[1];
+  });
+}
+
+CUresult cuGraphMemsetNodeGetParams(CUgraphNode handle, CUDA_MEMSET_NODE_PARAMS* parameters) {
+  return call([&] { (output(parameters) = {}).dst = node_of(handle, CU_GRAPH_NODE_TYPE_MEMSET).values[0]; });
+}
+
+// It makes no such nodes.
+CUresult cuGraphBatchMemOpNodeGetParams(CUgraphNode, CUDA_BATCH_MEM_OP_NODE_PARAMS*) {
+  return CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuGraphChildGraphNodeGetGraph(CUgraphNode, CUgraph*) { return CUDA_ERROR_INVALID_VALUE; }

@@ -360,6 +360,76 @@ void work_wakes_a_sleeper_and_queries_do_not() {
   CHECK(word_at(block, stream) == 7);
 }
 
+void kernels_copies_fills_and_graphs_bring_sleeping_blocks_back() {
+  constexpr size_t kSize = 8 * kMiB;
+  const char* const region[] = {"weights", nullptr};
+  start();
+  Kernel kernel;
+  CUstream stream = new_stream();
+  SUCCEEDS(vrampool_region(region[0]));
+  std::array<CUdeviceptr, 5> blocks;
+  for (CUdeviceptr& block : blocks) kernel.write(block = pool_block(kSize, stream), 5, stream);
+  SUCCEEDS(vrampool_region(nullptr));
+  CUgraph graph = nullptr;
+  CUgraphExec replay = nullptr;
+  SUCCEEDS(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  kernel.write(blocks[0] + 4, 6, stream);
+  SUCCEEDS(cuMemcpyAsync(blocks[1] + 4, blocks[2], 4, stream));
+  SUCCEEDS(cuMemsetD8Async(blocks[3] + 4, 1, 4, stream));
+  SUCCEEDS(cuStreamEndCapture(stream, &graph));
+  SUCCEEDS(cuGraphInstantiate(&replay, graph, 0));
+  SUCCEEDS(cuGraphDestroy(graph));
+
+  for (bool discards : {false, true}) {
+    SUCCEEDS(vrampool_sleep(region, discards ? region : nullptr, 30));
+    CHECK(stats().reserved == 0 && stats().asleep == 5 * kSize);
+    kernel.write(blocks[0] + kSize - 4, 7, stream);
+    CHECK(stats().asleep == 4 * kSize);
+    SUCCEEDS(cuMemsetD8Async(blocks[1] + 8, 0, 4, stream));
+    CHECK(stats().asleep == 3 * kSize);
+    CHECK(word_at(blocks[2], stream) == (discards ? 0 : 5) && stats().asleep == 2 * kSize);
+
+    SUCCEEDS(vrampool_sleep(region, discards ? region : nullptr, 30));
+    SUCCEEDS(cuGraphLaunch(replay, stream));
+    CHECK(stats().asleep == kSize && stats().reserved == 4 * kSize && stats().overflow == 0);
+    CHECK(word_at(blocks[0] + 4, stream) == 6 && word_at(blocks[3] + 4, stream) == 0x01010101);
+    CHECK(word_at(blocks[1] + 4, stream) == (discards ? 0 : 5));
+  }
+}
+
+void a_graph_with_no_room_runs_where_its_blocks_sleep() {
+  constexpr size_t kSize = 8 * kMiB;
+  const char* const region[] = {"weights", nullptr};
+  start();
+  Kernel kernel;
+  CUstream stream = new_stream();
+  SUCCEEDS(vrampool_set_limit(VRAMPOOL_DEVICE, 0, 2 * kSize));
+  SUCCEEDS(vrampool_region(region[0]));
+  CUdeviceptr from = pool_block(kSize, stream), to = pool_block(kSize, stream);
+  SUCCEEDS(vrampool_region(nullptr));
+  // One is made while its blocks are on the card, and one while they are off it. Each then runs in both
+  // places.
+  std::vector<CUgraphExec> replays;
+  for (bool is_on_card : {true, false, true}) {
+    if (!is_on_card) SUCCEEDS(vrampool_sleep(region, nullptr, 30));
+    CUdeviceptr crowd = is_on_card ? 0 : pool_block(2 * kSize, stream);
+    CUgraph graph = nullptr;
+    SUCCEEDS(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    SUCCEEDS(cuMemsetD8Async(from + 4, 2, kSize - 4, stream));
+    SUCCEEDS(cuMemcpyAsync(to, from, kSize, stream));
+    SUCCEEDS(cuStreamEndCapture(stream, &graph));
+    SUCCEEDS(cuGraphInstantiate(&replays.emplace_back(), graph, 0));
+    for (CUgraphExec replay : replays) {
+      static uint32_t value = 0;
+      for (CUdeviceptr word : {from, from + kSize - 4}) kernel.write(word, ++value, stream);
+      SUCCEEDS(cuGraphLaunch(replay, stream));
+      CHECK(word_at(to, stream) == value - 1 && word_at(to + kSize - 4, stream) == 0x02020202);
+    }
+    CHECK(stats().asleep == (is_on_card ? 0 : 2 * kSize));
+    if (crowd) free_pool_block(crowd, stream);
+  }
+}
+
 void a_provider_wakes_a_sleeper_and_a_tool_does_not() {
   using vrampool::core::Cost, vrampool::core::Demand, vrampool::core::process;
   start();
@@ -377,11 +447,11 @@ void a_provider_wakes_a_sleeper_and_a_tool_does_not() {
     vrampool::core::OwnCall in_answer_to;
     kernel.write(reinterpret_cast<CUdeviceptr>(tools_own), 5, stream);
     SUCCEEDS(cuStreamSynchronize(stream));
-    CHECK(*tools_own == 5 && process.sleeper.is_asleep());
+    CHECK(*tools_own == 5 && process.residency.is_asleep());
   }
   vrampool::core::DeviceScope scope(process.driver(), 0);
   process.pressure.reclaim({0, Demand::kEverything, Cost::cache, true});
-  CHECK(!process.sleeper.is_asleep());
+  CHECK(!process.residency.is_asleep());
   CHECK(word_at(block, stream) == 6);
 }
 
@@ -517,6 +587,8 @@ int main(int count, char** arguments) {
                    CASE(threads_share_the_pool),
                    CASE(work_wakes_a_sleeper_and_queries_do_not),
                    CASE(threads_work_while_another_sleeps),
+                   CASE(kernels_copies_fills_and_graphs_bring_sleeping_blocks_back),
+                   CASE(a_graph_with_no_room_runs_where_its_blocks_sleep),
                    CASE(a_provider_wakes_a_sleeper_and_a_tool_does_not),
                    CASE(a_late_start_beside_launches_can_sleep),
                    CASE(what_a_network_card_has_stays_through_a_sleep),

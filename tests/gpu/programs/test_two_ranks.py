@@ -13,14 +13,13 @@ from support.launching import launch
 RANK = Path(__file__).with_name("two_ranks.py")
 WAYS = ("ddp", "fsdp2", "pipeline", "captured_all_reduce")
 POOLED = ("vrampool", "everything")
-RANKS = [(allocator, rank) for allocator in ("native", *POOLED) for rank in (0, 1)]
 
 
-def run_ranks(folder):
+def run_ranks(folder, *allocators):
     """All pairs at once. Each rank ends itself when it hangs. Returns what the failed ones wrote."""
     children = {}
     try:
-        for allocator, rank in RANKS:
+        for allocator, rank in itertools.product(allocators, (0, 1)):
             (folder / allocator).mkdir(exist_ok=True)
             command = [sys.executable, RANK, allocator, str(rank), folder / allocator]
             with open(log := folder / allocator / f"{rank}.log", "w") as output:
@@ -61,7 +60,7 @@ def compare(native, pooled):
 
 
 def test_two_ranks_get_the_same_losses_in_no_more_memory(tmp_path):
-    faults = run_ranks(tmp_path)
+    faults = run_ranks(tmp_path, "native", *POOLED)
     figures = read_figures(tmp_path)
     print("\nMiB, native / pooled")
     for pooled, way, rank in itertools.product(POOLED, WAYS, (0, 1)):
@@ -70,6 +69,15 @@ def test_two_ranks_get_the_same_losses_in_no_more_memory(tmp_path):
         found = compare(*runs) if all(runs) else ["it did not finish"]
         faults += [f"{pooled}, {way}, rank {rank}: {fault}" for fault in found]
     assert not faults, "\n".join(faults)
+
+
+def test_two_ranks_that_overflow_and_sleep_between_steps_get_the_same_losses(tmp_path):
+    assert not (faults := run_ranks(tmp_path, "native", "paging")), "\n".join(faults)
+    figures = read_figures(tmp_path)
+    for way, rank in itertools.product(WAYS, (0, 1)):
+        native, paging = figures[way, rank, "native"], figures[way, rank, "paging"]
+        assert paging["losses"] == native["losses"]
+        assert min(paging["pool"], paging["paged_in"]) > 192 * MIB
 
 
 def test_a_drop_waits_for_a_collective_that_reads_the_tensor_and_not_for_a_posted_receive(tmp_path):

@@ -1,6 +1,7 @@
 """two_ranks.py ALLOCATOR RANK FOLDER: one of two ranks that train over NCCL on one card, in four ways.
 
-ALLOCATOR is native, vrampool or everything. Each way adds a line of JSON to FOLDER/RANK.jsonl.
+ALLOCATOR is native, vrampool, everything, or paging: that has a low limit, and sleeps between steps. Each way
+adds a line of JSON to FOLDER/RANK.jsonl.
 """
 
 import faulthandler
@@ -29,7 +30,7 @@ if ALLOCATOR != "native":
 
     if ALLOCATOR == "everything":
         vrampool.install("driver", everything=True)
-    vrampool.install("torch")
+    vrampool.install("torch", **{"limit": "192MiB", "overflow": "4GiB"} if ALLOCATOR == "paging" else {})
 
 import torch  # noqa: E402
 from torch import distributed, nn  # noqa: E402
@@ -187,11 +188,19 @@ def on_the_card():
     return int(own[0]) << 20 if len(own) == 1 and own[0].isdigit() else None
 
 
+def with_sleeps(losses):
+    with vrampool.region("training"):
+        for step, loss in enumerate(losses):
+            yield loss
+            vrampool.sleep(*["training"][: step % 2])
+
+
 def measure(way):
     torch.cuda.reset_peak_memory_stats()
     if ALLOCATOR != "native":
         vrampool.pool().reset_peaks()
-    losses = torch.stack(list(way())).tolist()  # only now, so that the host runs ahead of the card
+    steps = with_sleeps(way()) if ALLOCATOR == "paging" else way()
+    losses = torch.stack(list(steps)).tolist()  # only now, so that the host runs ahead of the card
     torch.cuda.synchronize()
     figures = {
         "way": way.__name__,
@@ -202,7 +211,7 @@ def measure(way):
     }
     if ALLOCATOR != "native":  # by its own books too
         stats = vrampool.stats()
-        figures["pool"] = stats.peak_reserved
+        figures["pool"], figures["paged_in"] = stats.peak_reserved, stats.paged_in
         figures["others"] = {name: size for name, size in stats.by_library.items() if name != "torch"}
     return figures
 

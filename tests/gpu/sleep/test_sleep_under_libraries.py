@@ -148,7 +148,8 @@ def test_a_child_reads_a_lent_tensor_throughout():
         lent, own = torch.ones(2 * MIB, device="cuda"), torch.full((16 * MIB,), 2.0, device="cuda")
         with Child() as child:
             child(keep_tensor, lent)
-            stats = vrampool.sleep()
+            with pytest.warns(RuntimeWarning, match="8.00 MiB for another process"):
+                stats = vrampool.sleep()
             assert stats.asleep == 64 * MIB and 8 * MIB <= stats.reserved < 64 * MIB, stats
             assert child(sum_of_kept) == 2 * MIB and vrampool.stats().asleep == 64 * MIB
             assert own.eq(2).all() and child(sum_of_kept) == lent.sum().item()
@@ -169,12 +170,12 @@ def test_closed_variables_spill_when_an_operator_needs_the_room():
         del array
         seed = torch.ones(1, device="cuda")
         assert seed.repeat(40 * MIB)[-1].item() == 1
-        assert [variable.downloads for variable in variables] == [1, 1, 0]
+        assert vrampool.stats().asleep == 128 * MIB
         with variables[0].on_device("r"):
             with pytest.raises(torch.OutOfMemoryError):
                 seed.repeat(50 * MIB)
             assert seed.repeat(44 * MIB)[-1].item() == 1
-            assert [variable.downloads for variable in variables] == [1, 1, 1]
+            assert vrampool.stats().asleep == 128 * MIB
         for variable in variables:
             with variable.on_device("r", library="torch") as array:
                 assert array[0].item() == 7 and (array[1:].cpu().numpy() == values[1:]).all()
@@ -184,7 +185,7 @@ def test_closed_variables_spill_when_an_operator_needs_the_room():
 
 def test_libraries_and_triton_compute_in_overflow_as_on_the_card():
     run("""
-        watch(limit="128MiB", overflow="1GiB")
+        watch(limit="32MiB", overflow="1GiB")
         import cupy, torch
 
         with pytest.warns(RuntimeWarning, match="begun to overflow"):

@@ -85,16 +85,75 @@ def test_a_region_sleeps_alone_and_stays_asleep_while_others_work(pool):
     stats = vrampool.sleep("weights")
     assert (stats.asleep, stats.in_use, stats.by_region["weights"]) == (16 * MIB, 2048, 0)
     assert is_intact(cache, 2)
-    with pytest.raises(vrampool.Error, match="'weights' is asleep: wake it first"):
-        weights.read()
-    with vrampool.region("weights"), pytest.raises(vrampool.Error, match="is asleep"):
-        pool.allocate(1)
+    assert stats.asleep_by_region == {"weights": 16 * MIB}
+    assert "0 B  in use in this region, and 16.00 MiB asleep" in repr(stats)
 
     vrampool.sleep()
     assert is_intact(other, 3)
     assert vrampool.stats().asleep == 16 * MIB
     vrampool.wake("weights")
     assert is_intact(weights, 1)
+
+
+def test_a_regions_blocks_come_back_one_by_one_as_they_are_used(pool):
+    with vrampool.region("weights"):
+        first, second = filled(pool, 16 * MIB, 1), filled(pool, 16 * MIB, 2)
+    before = vrampool.sleep("weights")
+    assert is_intact(first, 1)
+    stats = vrampool.stats()
+    assert (stats.reserved, stats.asleep, stats.paged_in - before.paged_in) == (16 * MIB,) * 3
+    with vrampool.region("weights"), filled(pool, 1024, 3) as added:
+        assert is_intact(added, 3)
+        assert vrampool.stats().asleep == 16 * MIB
+    assert is_intact(second, 2)
+
+
+def test_a_block_with_no_room_to_come_back_is_used_where_it_lies(pool):
+    pool.limit = 64 * MIB
+    with vrampool.region("weights"):
+        weights = filled(pool, 48 * MIB, 1)
+    vrampool.sleep("weights")
+    with pool.allocate(48 * MIB):
+        assert is_intact(weights, 1)
+        weights.write(pattern(48 * MIB, 2))
+        assert (vrampool.stats().asleep, vrampool.stats().overflow) == (48 * MIB, 0)
+    assert is_intact(weights, 2)
+    assert vrampool.stats().asleep == 0
+
+
+def test_what_mere_use_woke_makes_way_again(pool):
+    pool.limit = 64 * MIB
+    with vrampool.region("weights"):
+        weights = filled(pool, 48 * MIB)
+    vrampool.sleep("weights")
+    assert is_intact(weights)
+    with pool.allocate(48 * MIB):
+        assert vrampool.stats().asleep == 48 * MIB
+    vrampool.wake("weights")
+    with pytest.raises(vrampool.OutOfMemoryError):
+        pool.allocate(48 * MIB)
+    assert is_intact(weights)
+
+
+def test_regions_that_are_filled_side_by_side_sleep_alone(pool):
+    buffers = {"weights": [], "cache": []}
+    for index in range(16):
+        for name, own in buffers.items():
+            with vrampool.region(name):
+                own.append(filled(pool, 3 * MIB, index))
+    assert vrampool.sleep("weights").reserved == 48 * MIB
+    assert all(is_intact(buffer, index) for own in buffers.values() for index, buffer in enumerate(own))
+
+
+def test_a_discarded_block_comes_back_as_zeros_even_with_no_room(pool):
+    pool.limit = 64 * MIB
+    with vrampool.region("cache"):
+        first, second = filled(pool, 30 * MIB), filled(pool, 30 * MIB)
+    assert vrampool.sleep("cache", discard="cache").reserved == 0
+    assert (first.read(), vrampool.stats().asleep) == (bytes(30 * MIB), 30 * MIB)
+    with pool.allocate(32 * MIB):
+        assert second.read() == bytes(30 * MIB)
+        assert vrampool.stats().overflow > 0
 
 
 def test_a_discarded_region_has_no_backup_and_wakes_as_zeros(pool):

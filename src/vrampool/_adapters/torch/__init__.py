@@ -7,7 +7,7 @@ import torch
 
 from vrampool import _core
 from vrampool._adapters import require_version
-from vrampool._adapters.torch import build, earlier, settings, sharing
+from vrampool._adapters.torch import backward, build, earlier, settings, sharing
 from vrampool._base.errors import Error
 
 _load = functools.cache(build.load)
@@ -42,6 +42,7 @@ def hook() -> tuple[str, str]:
         lambda device: torch.cuda.is_initialized() and torch._C._cuda_clearCublasWorkspaces(),
     )
     sharing.take_over_pickling(library)
+    backward.follow_regions()
     settings.keep_nccl_off_graph_buffers()
     # Warnings come last, since the program may have made them errors.
     settings.watch()

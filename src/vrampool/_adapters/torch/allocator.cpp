@@ -40,18 +40,20 @@ class PoolAllocator final : public ForwardingAllocator {
     Device device = has_one_device_.load(std::memory_order_relaxed) ? 0 : c10::cuda::current_device();
     if (!caching_.load(std::memory_order_relaxed)) [[unlikely]]
       return native_.allocate(size);
-    return own(take(size, device, for_pool(c10::cuda::getCurrentCUDAStream(device))), device);
+    return own(
+        take(size, device, for_pool(c10::cuda::getCurrentCUDAStream(device)), __builtin_return_address(0)),
+        device);
   }
 
   void* raw_alloc(size_t size) override {
     if (!caching_) return native_.raw_alloc(size);
     Device device = c10::cuda::current_device();
-    return take(size, device, for_pool(c10::cuda::getCurrentCUDAStream(device)));
+    return take(size, device, for_pool(c10::cuda::getCurrentCUDAStream(device)), __builtin_return_address(0));
   }
 
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
     if (!caching_) return native_.raw_alloc_with_stream(size, stream);
-    return take(size, c10::cuda::current_device(), {stream, false});
+    return take(size, c10::cuda::current_device(), {stream, false}, __builtin_return_address(0));
   }
 
   void raw_delete(void* block) override {
@@ -287,13 +289,13 @@ class PoolAllocator final : public ForwardingAllocator {
     return block.is_segment ? TorchBlock{} : block;
   }
 
-  void* take(size_t size, Device device, TorchStream stream) {
+  void* take(size_t size, Device device, TorchStream stream, void* caller) {
     if (size == 0) return nullptr;
     auto handle = static_cast<cudaStream_t>(stream.handle);
     if (books_.has_dead_cache()) [[unlikely]]
       drain_rather_than_grow(size, device);
-    bool is_process_wide = __atomic_load_n(has_regions_, __ATOMIC_RELAXED) && hooks_.is_in_region() &&
-                           process_wide_.include_this_request(size);
+    bool is_process_wide = __atomic_load_n(visits_to_regions_, __ATOMIC_RELAXED) && hooks_.is_in_region() &&
+                           process_wide_.include_this_request(size, caller);
     if (routes_.any()) [[unlikely]]
       if (auto pool = routes_.pool_for(device, handle); pool && !is_process_wide)
         return take_private(size, device, *pool, handle);
@@ -394,7 +396,7 @@ class PoolAllocator final : public ForwardingAllocator {
   }
 
   TorchHooks& hooks_;
-  const bool* const has_regions_ = hooks_.has_regions();
+  const int* const visits_to_regions_ = hooks_.visits_to_regions();
   ProcessWideBlocks process_wide_;
   TorchRoutes routes_;
   TorchBooks books_;

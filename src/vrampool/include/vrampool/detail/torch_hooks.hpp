@@ -44,8 +44,8 @@ class TorchHooks {
   // As allocate(), but in no region.
   virtual void* allocate_for_process(size_t size, int device, TorchStream stream) = 0;
   virtual const char* shortage() = 0;
-  // Turns true when a region is first entered. Read it atomically.
-  virtual const bool* has_regions() = 0;
+  // How many threads and tasks are in one. Read it atomically.
+  virtual const int* visits_to_regions() = 0;
   virtual bool is_in_region() = 0;
   // For a private pool. Like cudaMalloc's memory, a segment belongs to no stream. Null if out of memory.
   virtual void* allocate_segment(size_t size, int device) = 0;

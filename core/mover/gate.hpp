@@ -1,4 +1,4 @@
-// Keeps GPU work apart from sleep. Every call that queues work is inside the gate while it runs.
+// Keeps GPU work apart from moves. Every call that queues work is inside the gate while it runs.
 #pragma once
 
 #include <atomic>
@@ -11,7 +11,7 @@ namespace vrampool::core {
 
 class Gate {
  public:
-  // False if it is closed. A thread that is inside always passes, since the sleeper waits for it anyway.
+  // False if it is closed. A thread that is inside always passes, since the mover waits for it anyway.
   bool try_enter() {
     if (depth_++ > 0 || !(state_.fetch_add(1, std::memory_order_acquire) & kClosed)) [[likely]]
       return true;
@@ -19,6 +19,8 @@ class Gate {
     state_.fetch_sub(1, std::memory_order_relaxed);
     return false;
   }
+  // For a caller that will queue nothing, but must leave.
+  void enter_anyway() { state_ += depth_++ == 0; }
   void leave() {
     if (--depth_ > 0) return;
     last_work_.store(coarse_nanoseconds(), std::memory_order_relaxed);
@@ -28,7 +30,8 @@ class Gate {
   void close() { state_ |= kClosed; }
   void open() { state_ &= ~kClosed; }
   bool is_empty() const { return (state_ & ~kClosed) == 0; }
-  static bool has_this_thread() { return depth_ > 0; }
+  // How many of this thread's calls are inside.
+  static int depth() { return depth_; }
 
   // To within some milliseconds.
   std::chrono::nanoseconds since_last_work() const {

@@ -2,15 +2,10 @@
 // GIL while it keeps anyone waiting, since a thread that holds the GIL may be among them.
 #pragma once
 
-#include <map>
-#include <mutex>
-
-#include "process/gate.hpp"
-#include "sleep/moves.hpp"
+#include "mover/mover.hpp"
+#include "mover/standstill.hpp"
 
 namespace vrampool::core {
-
-class Process;
 
 using Seconds = std::chrono::duration<double>;
 
@@ -22,6 +17,8 @@ struct SleepOrder {
   Seconds idle_for{0};
   // Called now and then during a wait, with no lock held. It may throw.
   void (*heed_signals)() = nullptr;
+  // Of those regions, only the blocks that mere use has woken.
+  bool is_for_roused = false;
 };
 
 struct WakeOrder {
@@ -34,35 +31,25 @@ struct WakeOrder {
 
 class Sleeper {
  public:
-  explicit Sleeper(Process& process) : process_(process) {}
+  explicit Sleeper(Residency& residency) : residency_(residency) {}
 
-  // If either throws, nothing has changed. A wake with no room asks the providers.
-  void sleep(const SleepOrder& order);
+  // Bytes of live blocks, by the reason.
+  using Stayed = std::map<std::string, size_t>;
+  // If either throws, nothing has changed, unless the driver has failed. A wake with no room asks the
+  // providers.
+  Stayed sleep(const SleepOrder& order, const Backups& backups);
   void wake(const WakeOrder& order) { wake(order, false); }
+  // Sends back what mere use has woken of the regions that sleep, if that has so many bytes on this device.
+  bool send_back_roused(int device, size_t least, const Backups& backups);
 
-  // The whole process, so that its next work will wake it.
-  bool is_asleep() const { return is_asleep_; }
-  // Since the last call that was inside the gate, or the last wake. What that queued may still be running.
-  Seconds idle_time() const { return gate_.since_last_work(); }
-
-  void note_work() { gate_.note_work(); }
-
-  // Around every call that queues GPU work. Wakes the process first, and throws if it finds no room in time.
-  void begin_work() {
-    if (!try_begin_work()) [[unlikely]]
-      wake({.is_for_process = true, .timeout = kPatienceOfWork, .heed_signals = heed_signals_in_work}, true);
-  }
-  // False while it is asleep, or on its way in either direction.
-  bool try_begin_work() { return gate_.try_enter(); }
-  void end_work() { gate_.leave(); }
+  // For a thread that found the gate closed. Wakes the process if need be, and throws if it finds no room in
+  // time.
+  void enter_gate();
 
   // Set by the Python module.
   std::atomic<void (*)()> heed_signals_in_work = nullptr;
-
-  // Refuses an address in a region that sleeps. Call it inside the gate.
-  void require_awake(Address inside) const;
-
-  void forget_other_threads();
+  // What a wake that finds no room is counted under.
+  Owner (*owner_of_wakes)() = [] { return Owner{}; };
 
  private:
   // A launch that fails ends most programs, so it is worth a wait.
@@ -70,30 +57,27 @@ class Sleeper {
   // While the room is with a neighbour that will sleep once it is idle.
   static constexpr Seconds kPatienceInQueue{300};
 
-  using Clock = std::chrono::steady_clock;
   using Appeals = std::map<Pool*, std::unique_ptr<Appeal>>;
   struct Needs {
-    std::vector<std::pair<Pool*, size_t>> bytes;
+    std::map<Pool*, size_t> bytes;
     uint64_t wakes_before;
   };
 
-  const char* await_queued_work(Clock::time_point deadline, const SleepOrder& order);
-  const char* try_to_sleep(const SleepOrder& order, Clock::time_point deadline);
-  bool move_off_card(const SleepOrder& order, Clock::time_point deadline);
+  void make_host_pages_ahead(const SleepOrder& order, const Backups& backups);
+  void require_room_on_host(size_t bytes, bool is_for_backup, Pool& pinned, size_t overflow) const;
   void wake(const WakeOrder& order, bool then_enter);
   Appeals take_turns() const;
   // None once it has woken. Only the last try throws for lack of room.
   enum class Try { on_card, with_overflow, last };
   std::optional<Needs> try_to_wake(const WakeOrder& order, bool then_enter, Try how);
+  std::optional<Needs> wake_in_turn(const WakeOrder& order, Try how, bool is_still, bool* wants_standstill);
   bool make_room(const Needs& needs, Appeals& appeals) const;
-  std::vector<Move> all_regions() const;
-  void set_shut(bool is_shut);
 
-  Process& process_;
-  Gate gate_;
-  std::mutex mutex_;  // for each try, and never while a provider is asked
-  std::atomic<bool> is_asleep_ = false;
+  Residency& residency_;
   std::atomic<uint64_t> wakes_ = 0;
 };
+
+// A timeout as a deadline.
+Clock::time_point after(Seconds timeout);
 
 }  // namespace vrampool::core

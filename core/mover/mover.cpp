@@ -1,0 +1,213 @@
+// The mover's side of the books: finding blocks and their pages, and counting them where they lie.
+#include "mover/mover.hpp"
+
+namespace vrampool::core {
+namespace {
+
+void add_pages(PageList& pages, Pool& pool, Heap& heap, Span bytes) {
+  heap.arena.pages()->pages().for_each(bytes, [&](Address start, const Page& page) {
+    if (pages.empty() || pages.back().span.start != start)
+      pages.push_back({&pool, &heap, {start, page.size}, &page});
+  });
+}
+
+PageList in_order(PageList pages) {
+  std::ranges::sort(pages);
+  pages.erase(std::unique(pages.begin(), pages.end()), pages.end());
+  return pages;
+}
+
+}  // namespace
+
+PageList either(const PageList& one, const PageList& other) {
+  PageList pages;
+  std::ranges::set_union(one, other, std::back_inserter(pages));
+  return pages;
+}
+
+PageList without(const PageList& pages, const PageList& spared) {
+  PageList rest;
+  std::ranges::set_difference(pages, spared, std::back_inserter(rest));
+  return rest;
+}
+
+PageList only(PageList pages, const std::function<bool(const PageAt&)>& is_wanted) {
+  std::erase_if(pages, std::not_fn(is_wanted));
+  return pages;
+}
+
+size_t bytes_of(const PageList& pages, const Pool* pool) {
+  size_t bytes = 0;
+  for (const PageAt& page : pages) bytes += !pool || page.pool == pool ? page.span.size : 0;
+  return bytes;
+}
+
+Mover::Mover(Residency& residency) : residency_(residency) {
+  residency.for_each_pool([&](Pool& pool) { pools_.push_back(&pool); });
+  for (Pool* pool : pools_) pool->lock_.lock();
+}
+
+Mover::~Mover() {
+  if (has_changed_ || std::ranges::none_of(pools_, &Pool::has_any_away)) publish();
+  for (Pool* pool : pools_) pool->lock_.unlock();
+}
+
+void Mover::publish() noexcept {
+  Address lowest = UINTPTR_MAX, highest = 0;
+  bool has_stored = false;
+  for (Pool* pool : pools_) pool->recount();
+  for_each_heap([&](Pool& pool, Heap& heap) {
+    has_stored |= heap.arena.page_bytes().stored > 0;
+    // To choose what goes next, the pager must hear of all that is used.
+    if (pool.budget_.ledger.overflow > 0) lowest = kPageSize, highest = UINTPTR_MAX;
+    if (heap.asleep == 0 && heap.arena.page_bytes().off_card() == 0) return;
+    heap.arena.pages()->for_each_reservation([&](Span addresses) {
+      lowest = std::min(lowest, addresses.start), highest = std::max(highest, addresses.end());
+    });
+  });
+  if (highest > 0) residency_.lowest_ = lowest;
+  residency_.highest_ = highest;
+  if (has_stored) set_process_asleep(true);
+}
+
+Blocks Mover::blocks_where(const std::function<bool(BlockAt)>& is_wanted) const {
+  Blocks found;
+  for (Pool* pool : pools_)
+    pool->blocks_.for_each([&](Range* block) {
+      if (pool->setting().maps_pages && is_wanted({pool, block})) found.push_back({pool, block});
+    });
+  return found;
+}
+
+std::optional<BlockAt> Mover::live_block_at(Address inside) const {
+  for (Pool* pool : pools_)
+    if (Range* block = pool->setting().maps_pages ? pool->find_live(inside, Match::inside) : nullptr)
+      return BlockAt{pool, block};
+  return std::nullopt;
+}
+
+PageList Mover::pages_of(const Blocks& blocks) const {
+  PageList pages;
+  for (BlockAt block : blocks)
+    for_each_part(*block.range,
+                  [&](Span part) { add_pages(pages, *block.pool, block.pool->heap_of(block.range), part); });
+  return in_order(std::move(pages));
+}
+
+PageList Mover::pages_of_graphs(const std::function<bool(Heap&)>& is_wanted) const {
+  PageList pages;
+  for_each_heap([&](Pool& pool, Heap& heap) {
+    if (is_wanted(heap))
+      for (Span bytes : heap.arena.held_by_graphs()) add_pages(pages, pool, heap, bytes);
+  });
+  return in_order(std::move(pages));
+}
+
+PageList Mover::immovable_pages() const {
+  Blocks held;
+  for (Pool* pool : pools_)
+    if (pool->setting().maps_pages)
+      pool->loans_.for_each_held([&](Range* block, const char*) { held.push_back({pool, block}); });
+  return pages_of(held);
+}
+
+PageList Mover::stored_pages() const {
+  PageList pages;
+  for_each_heap([&](Pool& pool, Heap& heap) {
+    if (heap.arena.page_bytes().stored == 0) return;
+    for (const auto& [start, page] : heap.arena.pages()->pages().table())
+      if (page.is_stored()) pages.push_back({&pool, &heap, {start, page.size}, &page});
+  });
+  return in_order(std::move(pages));
+}
+
+uint32_t Mover::note_launch() {
+  uint32_t number = pools_.front()->launches_ + 1;
+  for (Pool* pool : pools_) pool->launches_ = number;
+  return number;
+}
+
+void Mover::note_standstill() {
+  has_changed_ = true;
+  for_each_heap([](Pool&, Heap& heap) {
+    DeviceScope scope = heap.arena.enter();
+    heap.reclaimer.note_standstill();
+    heap.arena.release_off_card();
+  });
+  for (Pool* pool : pools_) pool->recount();
+}
+
+void Mover::release_unused(Pool& pool, size_t bytes, const std::function<bool(Heap&)>& is_wanted) {
+  has_changed_ = true;
+  pool.for_each_heap([&](Heap& heap) {
+    size_t before = heap.arena.reserved();
+    if (bytes == 0 || before == 0 || (is_wanted && !is_wanted(heap))) return;
+    DeviceScope scope = heap.arena.enter();
+    Pool::Recount recount{pool};
+    heap.arena.shrink(before - std::min(before, bytes), 0);
+    bytes -= std::min(bytes, before - heap.arena.reserved());
+  });
+}
+
+void Mover::count_as(BlockAt block, Range::Rest rest) {
+  has_changed_ = true;
+  if (rest == Range::Rest::discarded && block.pool->guards_)
+    block.pool->guards_->forget(block.pool->as_seen(block.range).start);
+  block.pool->count_as(block.range, rest);
+}
+
+void Mover::set_asleep(const PageList& pages, bool is_asleep) {
+  has_changed_ = true;
+  for (const PageAt& page : pages) page.heap->arena.pages()->pages().set_asleep(page.span.start, is_asleep);
+  for (Pool* pool : pools_) pool->recount();
+}
+
+void Mover::set_process_asleep(bool is_asleep) {
+  residency_.is_asleep_ = is_asleep;
+  for (Pool* pool : pools_) pool->is_shut_ = is_asleep, pool->note_unusual();
+}
+
+auto Mover::plan_return(const PageList& pages, bool is_still, bool may_use_card) const -> Plan {
+  PageList away = only(pages, std::not_fn(is_on_card));
+  Plan plan;
+  if (away.empty()) return plan;
+  PageList immovable = immovable_pages();
+  // The room goes first to those that would cost host pages, and last to those that are overflow already.
+  std::ranges::stable_sort(away, {},
+                           [](const PageAt& page) { return is_on_host(page) + !page.record->is_asleep; });
+  std::map<Pool*, size_t> rooms;
+  for (const PageAt& page : away) {
+    if (!rooms.contains(page.pool)) rooms[page.pool] = may_use_card ? room_on_card(*page.pool) : 0;
+    size_t& room = rooms[page.pool];
+    bool has_room = page.span.size <= room, is_mapped = is_on_host(page);
+    if (has_room) room -= page.span.size;
+    if (!has_room && page.record->is_asleep) plan.without_room[page.pool] += page.span.size;
+    if (is_mapped && (!has_room || !is_still || std::ranges::binary_search(immovable, page))) continue;
+    (has_room ? plan.to_card : plan.to_host).push_back(page);
+  }
+  std::ranges::sort(plan.to_card), std::ranges::sort(plan.to_host);
+  return plan;
+}
+
+bool Mover::has_room_for(const Plan& plan, bool may_overflow) const {
+  return std::ranges::all_of(plan.without_room, [&](const auto& lack) {
+    return may_overflow && lack.second <= lack.first->budget_.host_room();
+  });
+}
+
+// The pages come first, so that no more is ever in use than is reserved.
+void Mover::wake(const PageList& pages, const Blocks& blocks) {
+  Blocks discarded = blocks;
+  std::erase_if(discarded, [](BlockAt block) { return block.range->rest != Range::Rest::discarded; });
+  fill_with_zeros(discarded);
+  set_asleep(pages, false);
+  for (BlockAt block : blocks) count_as(block, Range::Rest::awake);
+}
+
+void Mover::tell_of_failure(BlockAt first, size_t bytes, Owner owner) const {
+  const PoolSetting& setting = first.pool->setting();
+  first.pool->observers_.tell(&Observer::failed,
+                              {setting.kind, setting.device, 0, bytes, owner, 0, {}, first.range->region});
+}
+
+}  // namespace vrampool::core

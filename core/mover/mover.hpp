@@ -1,0 +1,122 @@
+// The one piece of code that moves memory between the card and the host. The policies beside it say what
+// moves, and when. It moves whole pages: supply/page.hpp has their states, and moves.cpp the copies and the
+// mappings.
+#pragma once
+
+#include "mover/residency.hpp"
+
+namespace vrampool::core {
+
+struct BlockAt {
+  Pool* pool;
+  Range* range;
+};
+using Blocks = std::vector<BlockAt>;
+
+struct PageAt {
+  Pool* pool;
+  Heap* heap;
+  Span span;
+  const Page* record;
+
+  friend bool operator==(const PageAt& one, const PageAt& other) {
+    return one.span.start == other.span.start;
+  }
+  friend auto operator<=>(const PageAt& one, const PageAt& other) {
+    return one.span.start <=> other.span.start;
+  }
+};
+// Lowest first, and none twice.
+using PageList = std::vector<PageAt>;
+
+PageList either(const PageList& one, const PageList& other);
+PageList without(const PageList& pages, const PageList& spared);
+PageList only(PageList pages, const std::function<bool(const PageAt&)>& is_wanted);
+inline bool is_on_card(const PageAt& page) { return page.record->is_on_card(); }
+inline bool is_on_host(const PageAt& page) { return page.record->handle && page.record->store; }
+// Of one pool, or with none of all.
+size_t bytes_of(const PageList& pages, const Pool* pool = nullptr);
+
+// Where a whole process keeps its bytes. Pinning is four times as quick as making host pages.
+struct Backups {
+  Pool& pinned;
+  Owner owner;
+  size_t threads;  // that pin new memory
+};
+
+// Every device pool is locked while one lives.
+class Mover {
+ public:
+  explicit Mover(Residency& residency);
+  Mover(const Mover&) = delete;
+  ~Mover();
+
+  // What there is. Blocks that are not live yet, or still wait for someone, count as awake.
+
+  const std::vector<Pool*>& pools() const { return pools_; }
+  Blocks blocks_where(const std::function<bool(BlockAt)>& is_wanted) const;
+  std::optional<BlockAt> live_block_at(Address inside) const;
+  // Null if it may move.
+  const char* reason_to_stay(BlockAt block) const { return block.pool->loans_.reason_to_stay(block.range); }
+  PageList pages_of(const Blocks& blocks) const;
+  // Those with free bytes that a graph may still touch.
+  PageList pages_of_graphs(const std::function<bool(Heap&)>& is_wanted) const;
+  // Those that another process or a network card has.
+  PageList immovable_pages() const;
+  PageList stored_pages() const;
+  const Budget& budget_of(const Pool& pool) const { return pool.budget_; }
+  size_t room_on_card(Pool& pool) const { return pool.main_.arena.enter(), pool.budget_.room_on_card(); }
+  // Counts a launch, and returns its number.
+  uint32_t note_launch();
+
+  // Making room with nothing to copy.
+
+  // Then every freed block is clean, unless a graph or another process has it.
+  void note_standstill();
+  // Clean pages, to about so many bytes.
+  void release_unused(Pool& pool, size_t bytes, const std::function<bool(Heap&)>& is_wanted = nullptr);
+
+  // Leaving the card, at a standstill. Unless `commit` has been called, a failure has changed nothing.
+
+  enum class As { overflow, asleep };
+  // Into host pages, or with `backups` into those, and then no work may run.
+  void move_out(const PageList& pages, As as, const Backups* backups, const std::function<void()>& commit);
+  // Their bytes are lost.
+  void make_blank(const PageList& pages);
+  void count_as(BlockAt block, Range::Rest rest);
+  void set_asleep(const PageList& pages, bool is_asleep);
+  void set_process_asleep(bool is_asleep);
+
+  // Coming back.
+
+  struct Plan {
+    PageList to_card, to_host;
+    std::map<Pool*, size_t> without_room;  // of the pages that are asleep
+  };
+  // Every page will be mapped, on the card as far as there is room. One that is mapped moves only at a
+  // standstill.
+  Plan plan_return(const PageList& pages, bool is_still, bool may_use_card = true) const;
+  bool has_room_for(const Plan& plan, bool may_overflow) const;
+  // All or none.
+  void move_in(const Plan& plan);
+  // For pages that are mapped, and the blocks on them. Discarded blocks become zeros.
+  void wake(const PageList& pages, const Blocks& blocks);
+  // Those whose stores are host pages. A failing driver can leave such pages unmapped.
+  void map_where_they_lie(const PageList& pages);
+  void tell_of_failure(BlockAt first, size_t bytes, Owner owner) const;
+
+ private:
+  template <class Visit>
+  void for_each_heap(Visit visit) const {
+    for (Pool* pool : pools_)
+      pool->for_each_heap([&](Heap& heap) { heap.arena.pages() ? visit(*pool, heap) : void(); });
+  }
+  void fill_with_zeros(const Blocks& blocks);
+  void publish() noexcept;
+
+  Residency& residency_;
+  std::vector<Pool*> pools_;
+  bool has_changed_ = false;
+};
+
+}  // namespace vrampool::core

@@ -1,0 +1,241 @@
+// The copies and the mappings. A page leaves once its copy has ended, and its store is kept until the copy
+// back has. So whichever call fails, its bytes are whole on one side. Calls on pages run beside other
+// batches' copies.
+#include <thread>
+
+#include "mover/mover.hpp"
+
+namespace vrampool::core {
+namespace {
+
+using Changes = std::vector<Pages::Change>;
+
+Driver& driver_of(const Pool& pool) { return pool.setting().driver; }
+DeviceScope enter(const Pool& pool) { return {driver_of(pool), pool.setting().device}; }
+
+// One for each device, made for this move alone. They are idle by the time that this is gone.
+class CopyStreams {
+ public:
+  CopyStreams() = default;
+  CopyStreams(const CopyStreams&) = delete;
+  ~CopyStreams() {
+    for (auto [pool, stream] : streams_) try {
+        DeviceScope scope = enter(*pool);
+        driver_of(*pool).synchronize(stream);
+        if (stream != kLegacyStream) driver_of(*pool).destroy_stream(stream);
+      } catch (const std::exception&) {
+        // The device has failed, and runs no more copies.
+      }
+  }
+
+  Stream of(Pool& pool) {
+    auto [entry, is_new] = streams_.try_emplace(&pool, kLegacyStream);
+    if (!is_new) return entry->second;
+    DeviceScope scope = enter(pool);
+    try {
+      return entry->second = driver_of(pool).create_stream();
+    } catch (const Error& error) {
+      // A card may be too full for one more stream just when it is to be emptied.
+      if (error.status == VRAMPOOL_OUT_OF_MEMORY && !meets_capture(kLegacyStream, driver_of(pool)))
+        return kLegacyStream;
+      streams_.erase(entry);
+      throw;
+    }
+  }
+
+  void finish() {
+    for (auto [pool, stream] : streams_) enter(*pool), driver_of(*pool).synchronize(stream);
+  }
+
+ private:
+  std::map<Pool*, Stream> streams_;
+};
+
+// Pages of one heap that move in one step.
+struct Batch {
+  Pool* pool;
+  Heap* heap;
+  PageList pages{};
+  Changes before{}, after{};  // each page with its store, or none
+
+  void vacate(const Changes& changes) {
+    // Host pages are slow to map, and need not be where no block has them.
+    supply().aliases().evict_all(heap->fences.finished());
+    supply().pages().vacate(changes, [&](auto runs) { return supply().aliases().images_of(runs); });
+  }
+  void refill(const Changes& changes) {
+    supply().pages().refill(changes, [&](auto runs) { return supply().aliases().images_of(runs); });
+  }
+  PageSupply& supply() { return *heap->arena.pages(); }
+};
+
+std::vector<Batch> batches_of(const PageList& pages) {
+  std::vector<Batch> batches;
+  size_t size = 0;
+  for (const PageAt& page : pages) {
+    // Large enough for a copy's full speed, and small enough that the first and last steps take little time.
+    size_t most = 4 * page.pool->setting().page_rules.largest_page.back();
+    if (batches.empty() || batches.back().heap != page.heap || size + page.span.size > most)
+      batches.push_back({page.pool, page.heap}), size = 0;
+    size += page.span.size;
+    batches.back().pages.push_back(page);
+    batches.back().before.push_back({page.span, page.record->store});
+    batches.back().after.push_back({page.span, nullptr});
+  }
+  return batches;
+}
+
+// Between the pages' own addresses and their stores, a run at a time.
+enum class Direction { out, in };
+void queue_copies(Driver& driver, const Changes& changes, Direction direction, Stream stream) {
+  for (auto next = changes.begin(); next != changes.end();) {
+    Span run = next->page;
+    const Store* store = next++->store.get();
+    if (!store) continue;
+    auto follows = [&](const Pages::Change& other) {
+      return other.page.start == run.end() && other.store && store->backup &&
+             other.store->backup == store->backup && other.store->start == store->start + run.size;
+    };
+    while (next != changes.end() && follows(*next)) run.size += next++->page.size;
+    direction == Direction::out ? driver.copy(store->start, run.start, run.size, stream)
+                                : driver.copy(run.start, store->start, run.size, stream);
+  }
+}
+
+// One block of the pinned pool serves them all, and goes back with the last.
+void find_backups(Batch& batch, const Backups& backups) {
+  std::shared_ptr<void> block = backups.pinned.take_unordered(bytes_of(batch.pages), backups.owner);
+  auto start = reinterpret_cast<Address>(block.get());
+  for (auto& [page, store] : batch.after)
+    store = std::make_shared<Store>(Store{std::exchange(start, start + page.size), std::nullopt, block});
+}
+
+void in_parallel(size_t count, size_t threads, const std::function<void(size_t)>& job) {
+  std::atomic<size_t> next = 0;
+  std::atomic<bool> has_failed = false;
+  std::exception_ptr failure;
+  auto work = [&] {
+    try {
+      for (size_t index; !has_failed && (index = next++) < count;) job(index);
+    } catch (...) {
+      if (!has_failed.exchange(true)) failure = std::current_exception();
+    }
+  };
+  std::vector<std::thread> helpers;
+  try {
+    while (helpers.size() + 1 < std::min(threads, count)) helpers.emplace_back(work);
+  } catch (const std::exception&) {
+    // Fewer threads do the same work.
+  }
+  work();
+  for (std::thread& helper : helpers) helper.join();
+  if (failure) std::rethrow_exception(failure);
+}
+
+// For a step that another can make up for, or when a failure is already on its way to the caller.
+void attempt(auto step) {
+  try {
+    step();
+  } catch (const std::exception&) {
+  }
+}
+
+}  // namespace
+
+void Mover::move_out(const PageList& pages, As as, const Backups* backups,
+                     const std::function<void()>& commit) {
+  has_changed_ = true;
+  std::vector<Batch> batches = batches_of(pages);
+  std::vector<std::optional<OwnedEvent>> copied(batches.size());
+  CopyStreams streams;
+  for (Batch& batch : batches) streams.of(*batch.pool);
+  // Pinning takes several times as long as copying, and one thread can touch pages while another locks some.
+  size_t threads = backups && backups->pinned.unused() < bytes_of(pages) ? backups->threads : 1;
+  in_parallel(batches.size(), threads, [&](size_t index) {
+    Batch& batch = batches[index];
+    Driver& driver = driver_of(*batch.pool);
+    DeviceScope scope = enter(*batch.pool);
+    size_t most = as == As::overflow ? budget_of(*batch.pool).overflow_limit.load() : SIZE_MAX;
+    if (backups)
+      find_backups(batch, *backups);
+    else
+      for (auto& [page, store] : batch.after)
+        store = residency_.host_pages_of(*batch.pool).take(page.size, most);
+    queue_copies(driver, batch.after, Direction::out, streams.of(*batch.pool));
+    copied[index].emplace(driver, driver.record_event(streams.of(*batch.pool)));
+  });
+
+  commit();
+  for (size_t index = 0; index < batches.size(); ++index) {
+    Batch& batch = batches[index];
+    DeviceScope scope = enter(*batch.pool);
+    driver_of(*batch.pool).wait_on_host(*copied[index]);
+    batch.vacate(batch.after);
+    set_asleep(batch.pages, as == As::asleep);
+    batch.pool->budget_.ledger.paged_out += bytes_of(batch.pages);
+    if (!backups) attempt([&] { batch.refill(batch.after); });
+  }
+  map_where_they_lie(pages);
+}
+
+void Mover::make_blank(const PageList& pages) {
+  for (Batch& batch : batches_of(pages)) {
+    DeviceScope scope = enter(*batch.pool);
+    batch.vacate(batch.after);
+    set_asleep(batch.pages, true);
+  }
+}
+
+void Mover::move_in(const Plan& plan) {
+  has_changed_ = true;
+  std::vector<Batch> batches = batches_of(plan.to_card);
+  for (Batch& batch : batches_of(plan.to_host)) {
+    DeviceScope scope = enter(*batch.pool);
+    for (auto& [page, store] : batch.after) store = residency_.host_pages_of(*batch.pool).take(page.size);
+    batches.push_back(std::move(batch));
+  }
+  PageList all = either(plan.to_card, plan.to_host);
+  PageList asleep = only(all, [](const PageAt& page) { return page.record->is_asleep; });
+  size_t begun = 0;
+  try {
+    CopyStreams streams;
+    for (Batch& batch : batches) {
+      DeviceScope scope = enter(*batch.pool);
+      bool has_bytes =
+          std::ranges::any_of(batch.before, [](const auto& change) { return change.store != nullptr; });
+      // Not later: nothing but the copy may fail once the pages are in place.
+      Stream stream = has_bytes ? streams.of(*batch.pool) : 0;
+      ++begun;
+      if (std::ranges::any_of(batch.pages, is_on_host)) batch.vacate(batch.before);
+      batch.refill(batch.after);
+      if (has_bytes) queue_copies(driver_of(*batch.pool), batch.before, Direction::in, stream);
+    }
+    streams.finish();
+  } catch (...) {
+    for (Batch& batch : std::span(batches).first(begun))
+      attempt([&] { enter(*batch.pool), batch.vacate(batch.before); });
+    set_asleep(asleep, true);
+    attempt([&] { map_where_they_lie(all); });
+    throw;
+  }
+  for (const Batch& batch : batches)
+    for (const auto& [page, store] : batch.before)
+      batch.pool->budget_.ledger.paged_in += store ? page.size : 0;
+  for (Pool* pool : pools_) pool->recount();
+}
+
+void Mover::map_where_they_lie(const PageList& pages) {
+  auto can_be_mapped = [](const PageAt& page) {
+    return page.record->is_stored() && page.record->store->handle;
+  };
+  for (Batch& batch : batches_of(only(pages, can_be_mapped))) enter(*batch.pool), batch.refill(batch.before);
+}
+
+void Mover::fill_with_zeros(const Blocks& blocks) {
+  CopyStreams streams;
+  for (auto [pool, block] : blocks)
+    enter(*pool), driver_of(*pool).fill(block->start, block->size, 0, streams.of(*pool));
+  streams.finish();
+}
+
+}  // namespace vrampool::core

@@ -1,0 +1,33 @@
+// A mapping may change only while no work can touch it: the gate is closed, and every device has drained.
+#pragma once
+
+#include "mover/residency.hpp"
+
+namespace vrampool::core {
+
+using Clock = std::chrono::steady_clock;
+
+// Holds the residency's turn. No pool's lock may be held while it waits.
+class Standstill {
+ public:
+  explicit Standstill(Residency& residency) : residency_(residency), turn_(residency.turn) {}
+  ~Standstill() { open_gate(); }
+
+  // Returns what stood in the way at the deadline, with the gate open again, or else null.
+  const char* reach(Clock::time_point deadline);
+  // Unless the process is asleep.
+  void open_gate() {
+    if (!residency_.is_asleep()) residency_.gate.open();
+  }
+
+ private:
+  Residency& residency_;
+  std::lock_guard<std::mutex> turn_;
+};
+
+// Runs the action at a standstill, and holds other threads up little however long it waits for one.
+// Returns as reach() does. `heed_signals` is called now and then with no lock held, and may throw.
+const char* at_standstill(Residency& residency, Clock::time_point deadline, void (*heed_signals)(),
+                          const std::function<void()>& action);
+
+}  // namespace vrampool::core

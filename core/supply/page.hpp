@@ -1,0 +1,34 @@
+// The one record of where a pool's bytes lie. Only core/mover/ changes a page once it is made.
+#pragma once
+
+#include "driver/driver.hpp"
+
+namespace vrampool::core {
+
+// A page's bytes in host memory, which goes back with the last pointer to this.
+struct Store {
+  Address start;  // for copies
+  // It is either a host page, which can be mapped in the place of the card's, or a part of a pinned block.
+  std::optional<PageHandle> handle;
+  std::shared_ptr<void> backup{};
+};
+using StorePtr = std::shared_ptr<const Store>;
+
+// | Where       | handle      | store | Work may touch it |
+// | On the card | its own     | none  | yes               |
+// | On the host | the store's | yes   | yes, over the bus |
+// | Stored      | none        | yes   | no, so none runs  |
+// | Blank       | none        | none  | it has no bytes   |
+struct Page {
+  size_t size;
+  std::optional<PageHandle> handle{};  // what is mapped at its addresses
+  StorePtr store{};
+  bool is_asleep = false;  // off the card, and under no block that is awake. Any other page there is overflow
+  uint64_t serial = 0;     // given when it is first asked for
+  uint64_t moves = 0;
+
+  bool is_on_card() const { return handle && !store; }
+  bool is_stored() const { return !handle && store; }
+};
+
+}  // namespace vrampool::core
