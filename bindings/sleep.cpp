@@ -71,6 +71,7 @@ void bind_sleep(nb::module_& module) {
         return unspill(process.residency, process.pager, *pool.operator->(), start);
       },
       WithoutGil());
+  module.def("expect_spills", [] { process.expects_spills = true; });
   module.def("host_pages", [] {
     size_t bytes = 0;
     process.residency.for_each_pool(

@@ -5,7 +5,7 @@
 namespace vrampool::core {
 
 StorePtr HostPages::take(size_t size, size_t most) {
-  std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   std::list<Store>& spares = spares_[size];
   peak_in_use_ = std::max(peak_in_use_, in_use_ + size);
   if (spares.empty()) {
@@ -13,33 +13,41 @@ StorePtr HostPages::take(size_t size, size_t most) {
     most = std::min(most, peak_in_use_ + peak_in_use_ / 4);
     release_down_to(most - std::min(most, size));
     std::list<Store> fresh(1);
-    if (!fits([&] { fresh.front() = make(size); })) release_down_to(0), fresh.front() = make(size);
+    auto make_one = [&] { fresh.front() = make(size, lock); };
+    if (!fits(make_one)) release_down_to(0), make_one();
     spares.splice(spares.end(), fresh);
     held_ += size;
   }
   taken_.splice(taken_.begin(), spares, spares.begin());
   in_use_ += size;
-  return {&taken_.front(), [this, &spares, page = taken_.begin(), size](const Store*) {
+  auto page = taken_.begin();
+  lock.unlock();
+  return {&*page, [this, &spares, page, size](const Store*) {
             std::lock_guard held(mutex_);
             spares.splice(spares.end(), taken_, page);
             in_use_ -= size;
           }};
 }
 
-// It has addresses of its own too, so that a copy need not wait for a block's.
-Store HostPages::make(size_t size) {
+// It has addresses of its own too, so that a copy need not wait for a block's. Other threads may make theirs
+// meanwhile.
+Store HostPages::make(size_t size, std::unique_lock<std::mutex>& lock) {
   chores_.prepare(3);
-  Store page{driver_.uncounted().reserve_addresses(size, kPageSize), std::nullopt};
+  CountedDriver driver(driver_.uncounted());
+  Store page{driver.uncounted().reserve_addresses(size, kPageSize), std::nullopt};
   bool is_mapped = false;
+  lock.unlock();
   try {
-    page.handle = driver_->create_host_page(device_, size);
-    driver_->map(page.start, size, *page.handle);
+    page.handle = driver->create_host_page(device_, size);
+    driver->map(page.start, size, *page.handle);
     is_mapped = true;
-    driver_->open(page.start, size, {&device_, 1});
+    driver->open(page.start, size, {&device_, 1});
   } catch (...) {
+    lock.lock();
     release(page, size, is_mapped);
     throw;
   }
+  lock.lock();
   return page;
 }
 

@@ -21,15 +21,16 @@ class HostPages {
   void release_spares() noexcept;
   size_t held() const { return held_; }
   size_t in_use() const { return in_use_; }
+  size_t spare() const { return held_ - std::min<size_t>(held_, in_use_); }
 
  private:
-  Store make(size_t size);
+  Store make(size_t size, std::unique_lock<std::mutex>& lock);
   void release_down_to(size_t bytes);
   void release(const Store& page, size_t size, bool is_mapped);
 
   CountedDriver driver_;
   const int device_;
-  std::recursive_mutex mutex_;
+  std::mutex mutex_;
   Chores chores_{driver_};
   std::map<size_t, std::list<Store>> spares_;  // by size
   std::list<Store> taken_;

@@ -1,6 +1,8 @@
 // The mover's side of the books: finding blocks and their pages, and counting them where they lie.
 #include "mover/mover.hpp"
 
+#include <set>
+
 namespace vrampool::core {
 namespace {
 
@@ -60,7 +62,7 @@ void Mover::publish() noexcept {
     has_stored |= heap.arena.page_bytes().stored > 0;
     // To choose what goes next, the pager must hear of all that is used.
     if (pool.budget_.ledger.overflow > 0) lowest = kPageSize, highest = UINTPTR_MAX;
-    if (heap.asleep == 0 && heap.arena.page_bytes().off_card() == 0) return;
+    if (!heap.has_any_away()) return;
     heap.arena.pages()->for_each_reservation([&](Span addresses) {
       lowest = std::min(lowest, addresses.start), highest = std::max(highest, addresses.end());
     });
@@ -86,6 +88,15 @@ std::optional<BlockAt> Mover::live_block_at(Address inside) const {
   return std::nullopt;
 }
 
+bool Mover::is_to_heed(Address address) const {
+  bool is_near = false;
+  for_each_heap([&](Pool& pool, Heap& heap) {
+    is_near = is_near || pool.budget_.ledger.overflow > 0 ||
+              (heap.has_any_away() && heap.arena.pages()->has_address(address));
+  });
+  return is_near;
+}
+
 PageList Mover::pages_of(const Blocks& blocks) const {
   PageList pages;
   for (BlockAt block : blocks)
@@ -94,11 +105,40 @@ PageList Mover::pages_of(const Blocks& blocks) const {
   return in_order(std::move(pages));
 }
 
-PageList Mover::pages_of_graphs(const std::function<bool(Heap&)>& is_wanted) const {
+PageList Mover::own_pages(BlockAt block) const {
+  PageList pages;
+  Heap& heap = block.pool->heap_of(block.range);
+  for_each_part(*block.range, [&](Span part) {
+    if (Span whole = heap.arena.pages()->pages().covered_by(part); whole.size > 0)
+      add_pages(pages, *block.pool, heap, whole);
+  });
+  return in_order(std::move(pages));
+}
+
+PageList Mover::pages_of_graphs(const std::function<bool(RegionId)>& is_wanted) const {
   PageList pages;
   for_each_heap([&](Pool& pool, Heap& heap) {
-    if (is_wanted(heap))
-      for (Span bytes : heap.arena.held_by_graphs()) add_pages(pages, pool, heap, bytes);
+    heap.arena.for_each_held_lane([&](const Lane& lane, const std::vector<Span>& free) {
+      if (is_wanted(lane.region))
+        for (Span bytes : free) add_pages(pages, pool, heap, bytes);
+    });
+  });
+  return in_order(std::move(pages));
+}
+
+PageList Mover::pages_of_graphs_at(const std::vector<Address>& addresses) const {
+  PageList pages;
+  for_each_heap([&](Pool& pool, Heap& heap) {
+    if (addresses.empty() || heap.arena.page_bytes().off_card() == 0) return;
+    std::set<Address> at_home;
+    for (Address address : addresses) at_home.insert(heap.arena.pages()->aliases().home_of(address));
+    auto has_one = [&](Span bytes) {
+      return at_home.lower_bound(bytes.start) != at_home.lower_bound(bytes.end());
+    };
+    heap.arena.for_each_held_lane([&](const Lane&, const std::vector<Span>& free) {
+      if (std::ranges::any_of(free, has_one))
+        for (Span bytes : free) add_pages(pages, pool, heap, bytes);
+    });
   });
   return in_order(std::move(pages));
 }
@@ -121,6 +161,35 @@ PageList Mover::stored_pages() const {
   return in_order(std::move(pages));
 }
 
+size_t Mover::sum_of(size_t Ledger::* figure) const {
+  size_t bytes = 0;
+  for (Pool* pool : pools_) bytes += pool->budget_.ledger.*figure;
+  return bytes;
+}
+
+size_t Mover::spare_host_pages() const {
+  size_t bytes = 0;
+  for (Pool* pool : pools_) bytes += residency_.host_pages_of(*pool).spare();
+  return bytes;
+}
+
+void Mover::require_room_on_host(size_t bytes, size_t at_hand) const {
+  size_t in_pages = 0;
+  for (Pool* pool : pools_) in_pages += residency_.host_pages_of(*pool).in_use();
+  in_pages -= std::min(in_pages, sum_of(&Ledger::overflow));
+  if (size_t room = bytes ? residency_.pinned_room() : 0; bytes > room - std::min(room, in_pages))
+    throw Error(VRAMPOOL_OUT_OF_MEMORY,
+                "out of memory: it needs a backup of " + format_size(bytes) + ", and only " +
+                    format_size(room - std::min(room, in_pages)) +
+                    " more may be pinned. Discard a region, or raise the limit with VRAMPOOL_PINNED_LIMIT");
+  // Locked pages can't be paged out, so the kernel would end some process instead.
+  size_t fresh = bytes - std::min(bytes, at_hand);
+  if (size_t room = fresh ? pools_[0]->setting().driver.room_on_host() : 0; fresh > room)
+    throw Error(VRAMPOOL_OUT_OF_MEMORY, "out of memory: sleeping needs " + format_size(fresh) +
+                                            " more of host memory, and the host or its container can spare " +
+                                            format_size(room) + ". Discard a region, or free host memory");
+}
+
 uint32_t Mover::note_launch() {
   uint32_t number = pools_.front()->launches_ + 1;
   for (Pool* pool : pools_) pool->launches_ = number;
@@ -128,7 +197,7 @@ uint32_t Mover::note_launch() {
 }
 
 void Mover::note_standstill() {
-  has_changed_ = true;
+  has_changed_ = is_still_ = true;
   for_each_heap([](Pool&, Heap& heap) {
     DeviceScope scope = heap.arena.enter();
     heap.reclaimer.note_standstill();
@@ -167,8 +236,8 @@ void Mover::set_process_asleep(bool is_asleep) {
   for (Pool* pool : pools_) pool->is_shut_ = is_asleep, pool->note_unusual();
 }
 
-auto Mover::plan_return(const PageList& pages, bool is_still, bool may_use_card) const -> Plan {
-  PageList away = only(pages, std::not_fn(is_on_card));
+auto Mover::plan_return(const PageList& pages, bool may_use_card) const -> Plan {
+  PageList away = off_card(pages);
   Plan plan;
   if (away.empty()) return plan;
   PageList immovable = immovable_pages();
@@ -182,16 +251,16 @@ auto Mover::plan_return(const PageList& pages, bool is_still, bool may_use_card)
     bool has_room = page.span.size <= room, is_mapped = is_on_host(page);
     if (has_room) room -= page.span.size;
     if (!has_room && page.record->is_asleep) plan.without_room[page.pool] += page.span.size;
-    if (is_mapped && (!has_room || !is_still || std::ranges::binary_search(immovable, page))) continue;
+    if (is_mapped && (!has_room || !is_still_ || std::ranges::binary_search(immovable, page))) continue;
     (has_room ? plan.to_card : plan.to_host).push_back(page);
   }
   std::ranges::sort(plan.to_card), std::ranges::sort(plan.to_host);
   return plan;
 }
 
-bool Mover::has_room_for(const Plan& plan, bool may_overflow) const {
+bool Mover::has_room_for(const Plan& plan, bool may_overflow, const PageList& excused) const {
   return std::ranges::all_of(plan.without_room, [&](const auto& lack) {
-    return may_overflow && lack.second <= lack.first->budget_.host_room();
+    return may_overflow && lack.second <= lack.first->budget_.host_room() + bytes_of(excused, lack.first);
   });
 }
 

@@ -34,6 +34,7 @@ PageList without(const PageList& pages, const PageList& spared);
 PageList only(PageList pages, const std::function<bool(const PageAt&)>& is_wanted);
 inline bool is_on_card(const PageAt& page) { return page.record->is_on_card(); }
 inline bool is_on_host(const PageAt& page) { return page.record->handle && page.record->store; }
+inline PageList off_card(const PageList& pages) { return only(pages, std::not_fn(is_on_card)); }
 // Of one pool, or with none of all.
 size_t bytes_of(const PageList& pages, const Pool* pool = nullptr);
 
@@ -56,16 +57,27 @@ class Mover {
   const std::vector<Pool*>& pools() const { return pools_; }
   Blocks blocks_where(const std::function<bool(BlockAt)>& is_wanted) const;
   std::optional<BlockAt> live_block_at(Address inside) const;
+  // False if all around this address is on the card, and none of it could have to make way.
+  bool is_to_heed(Address address) const;
   // Null if it may move.
   const char* reason_to_stay(BlockAt block) const { return block.pool->loans_.reason_to_stay(block.range); }
   PageList pages_of(const Blocks& blocks) const;
   // Those with free bytes that a graph may still touch.
-  PageList pages_of_graphs(const std::function<bool(Heap&)>& is_wanted) const;
+  PageList pages_of_graphs(const std::function<bool(RegionId)>& is_wanted) const;
+  // Those of the graphs whose free bytes have any of these addresses.
+  PageList pages_of_graphs_at(const std::vector<Address>& addresses) const;
+  // Those that lie wholly under it.
+  PageList own_pages(BlockAt block) const;
   // Those that another process or a network card has.
   PageList immovable_pages() const;
   PageList stored_pages() const;
   const Budget& budget_of(const Pool& pool) const { return pool.budget_; }
   size_t room_on_card(Pool& pool) const { return pool.main_.arena.enter(), pool.budget_.room_on_card(); }
+  // Over all pools.
+  size_t sum_of(size_t Ledger::* figure) const;
+  // For memory that is not overflow. What the host can spare counts too, less what is at hand.
+  void require_room_on_host(size_t bytes, size_t at_hand) const;
+  size_t spare_host_pages() const;
   // Counts a launch, and returns its number.
   uint32_t note_launch();
 
@@ -73,6 +85,7 @@ class Mover {
 
   // Then every freed block is clean, unless a graph or another process has it.
   void note_standstill();
+  bool is_still() const { return is_still_; }
   // Clean pages, to about so many bytes.
   void release_unused(Pool& pool, size_t bytes, const std::function<bool(Heap&)>& is_wanted = nullptr);
 
@@ -95,8 +108,9 @@ class Mover {
   };
   // Every page will be mapped, on the card as far as there is room. One that is mapped moves only at a
   // standstill.
-  Plan plan_return(const PageList& pages, bool is_still, bool may_use_card = true) const;
-  bool has_room_for(const Plan& plan, bool may_overflow) const;
+  Plan plan_return(const PageList& pages, bool may_use_card = true) const;
+  // `excused`: pages that may stay off the card whatever the overflow.
+  bool has_room_for(const Plan& plan, bool may_overflow, const PageList& excused = {}) const;
   // All or none.
   void move_in(const Plan& plan);
   // For pages that are mapped, and the blocks on them. Discarded blocks become zeros.
@@ -116,7 +130,7 @@ class Mover {
 
   Residency& residency_;
   std::vector<Pool*> pools_;
-  bool has_changed_ = false;
+  bool has_changed_ = false, is_still_ = residency_.is_asleep();
 };
 
 }  // namespace vrampool::core

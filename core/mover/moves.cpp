@@ -1,8 +1,7 @@
 // The copies and the mappings. A page leaves once its copy has ended, and its store is kept until the copy
 // back has. So whichever call fails, its bytes are whole on one side. Calls on pages run beside other
 // batches' copies.
-#include <thread>
-
+#include "base/parallel.hpp"
 #include "mover/mover.hpp"
 
 namespace vrampool::core {
@@ -16,7 +15,7 @@ DeviceScope enter(const Pool& pool) { return {driver_of(pool), pool.setting().de
 // One for each device, made for this move alone. They are idle by the time that this is gone.
 class CopyStreams {
  public:
-  CopyStreams() = default;
+  explicit CopyStreams(bool is_still) : is_still_(is_still) {}
   CopyStreams(const CopyStreams&) = delete;
   ~CopyStreams() {
     for (auto [pool, stream] : streams_) try {
@@ -35,9 +34,9 @@ class CopyStreams {
     try {
       return entry->second = driver_of(pool).create_stream();
     } catch (const Error& error) {
-      // A card may be too full for one more stream just when it is to be emptied.
-      if (error.status == VRAMPOOL_OUT_OF_MEMORY && !meets_capture(kLegacyStream, driver_of(pool)))
-        return kLegacyStream;
+      // A card may be too full for one more stream just when it is to be emptied. The legacy one waits for
+      // others.
+      if (error.status == VRAMPOOL_OUT_OF_MEMORY && is_still_) return kLegacyStream;
       streams_.erase(entry);
       throw;
     }
@@ -48,6 +47,7 @@ class CopyStreams {
   }
 
  private:
+  const bool is_still_;
   std::map<Pool*, Stream> streams_;
 };
 
@@ -110,28 +110,6 @@ void find_backups(Batch& batch, const Backups& backups) {
     store = std::make_shared<Store>(Store{std::exchange(start, start + page.size), std::nullopt, block});
 }
 
-void in_parallel(size_t count, size_t threads, const std::function<void(size_t)>& job) {
-  std::atomic<size_t> next = 0;
-  std::atomic<bool> has_failed = false;
-  std::exception_ptr failure;
-  auto work = [&] {
-    try {
-      for (size_t index; !has_failed && (index = next++) < count;) job(index);
-    } catch (...) {
-      if (!has_failed.exchange(true)) failure = std::current_exception();
-    }
-  };
-  std::vector<std::thread> helpers;
-  try {
-    while (helpers.size() + 1 < std::min(threads, count)) helpers.emplace_back(work);
-  } catch (const std::exception&) {
-    // Fewer threads do the same work.
-  }
-  work();
-  for (std::thread& helper : helpers) helper.join();
-  if (failure) std::rethrow_exception(failure);
-}
-
 // For a step that another can make up for, or when a failure is already on its way to the caller.
 void attempt(auto step) {
   try {
@@ -147,7 +125,7 @@ void Mover::move_out(const PageList& pages, As as, const Backups* backups,
   has_changed_ = true;
   std::vector<Batch> batches = batches_of(pages);
   std::vector<std::optional<OwnedEvent>> copied(batches.size());
-  CopyStreams streams;
+  CopyStreams streams(is_still_);
   for (Batch& batch : batches) streams.of(*batch.pool);
   // Pinning takes several times as long as copying, and one thread can touch pages while another locks some.
   size_t threads = backups && backups->pinned.unused() < bytes_of(pages) ? backups->threads : 1;
@@ -198,7 +176,7 @@ void Mover::move_in(const Plan& plan) {
   PageList asleep = only(all, [](const PageAt& page) { return page.record->is_asleep; });
   size_t begun = 0;
   try {
-    CopyStreams streams;
+    CopyStreams streams(is_still_);
     for (Batch& batch : batches) {
       DeviceScope scope = enter(*batch.pool);
       bool has_bytes =
@@ -232,7 +210,7 @@ void Mover::map_where_they_lie(const PageList& pages) {
 }
 
 void Mover::fill_with_zeros(const Blocks& blocks) {
-  CopyStreams streams;
+  CopyStreams streams(is_still_);
   for (auto [pool, block] : blocks)
     enter(*pool), driver_of(*pool).fill(block->start, block->size, 0, streams.of(*pool));
   streams.finish();

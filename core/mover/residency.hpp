@@ -16,6 +16,9 @@ class Residency {
   // Whoever closes or opens the gate holds it, and meanwhile asks no provider and needs no GIL.
   std::mutex turn;
 
+  // How much more may be pinned. It runs under the device pools' locks.
+  std::function<size_t()> pinned_room = [] { return SIZE_MAX; };
+
   // In the place of any earlier pool of its device. One thread at a time may call it.
   void add(Pool& pool) {
     int device = pool.setting().device;

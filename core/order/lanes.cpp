@@ -136,12 +136,14 @@ size_t Lanes::held_bytes() const {
   return bytes;
 }
 
-std::vector<Span> Lanes::held_by_graphs() const {
-  std::vector<Span> found;
-  for (const HeldLane& held : held_)
+void Lanes::for_each_held(const std::function<void(const Lane&, const std::vector<Span>&)>& visit) const {
+  for (const HeldLane& held : held_) {
+    if (held.lane.bytes == 0) continue;
+    std::vector<Span> bytes;
     for (const Bins& bins : held.lane.by_class)
-      bins.for_each(0, [&](const Range* range) { found.push_back({range->start, range->size}); });
-  return found;
+      bins.for_each(0, [&](const Range* range) { bytes.push_back({range->start, range->size}); });
+    visit(held.lane, bytes);
+  }
 }
 
 bool Lanes::any_graph_is_alive() const {

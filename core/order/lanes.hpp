@@ -59,8 +59,8 @@ class Lanes {
     visit(streamless);
     for (Lane* lane = space_.active; lane; lane = lane->next_active) visit(*lane);
   }
-  // The free bytes that graphs may still touch.
-  std::vector<Span> held_by_graphs() const;
+  // Visits each lane that graphs hold, and its free bytes, which they may still touch.
+  void for_each_held(const std::function<void(const Lane&, const std::vector<Span>&)>& visit) const;
 
   // Passing streams come and go, and each leaves a lane behind until it is collected.
   bool is_crowded() const { return count() >= crowded_at_; }

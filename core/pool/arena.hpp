@@ -98,7 +98,7 @@ class Arena {
   // Null on slabs, and before the first use.
   PageSupply* pages() { return setting_.maps_pages ? static_cast<PageSupply*>(supply_.get()) : nullptr; }
   Pages::Bytes page_bytes() { return pages() ? pages()->pages().bytes() : Pages::Bytes{}; }
-  std::vector<Span> held_by_graphs() const { return lanes_.held_by_graphs(); }
+  void for_each_held_lane(const auto& visit) const { lanes_.for_each_held(visit); }
   // Of the pages that it touches.
   size_t asleep_under(const Range& block);
   // The free pages off the card that no work can touch.

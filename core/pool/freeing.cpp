@@ -25,6 +25,7 @@ bool Pool::free_carefully(Address start, StreamRef stream) {
                  (is_own || (setting_.is_device_memory() && heap.arena.is_own_stream(block, seen)));
 
   Lane* lane = heap.arena.lane_held_for(block, ordered, std::move(open));
+  if (lane) lane->region = block->region;
   if (!lane && !ordered) lane = lane_for_unordered(block, stream, seen);
   bool awaits_uses = !lane && !ordered;
   if (awaits_uses) heap.reclaimer.await_uses(block);

@@ -17,6 +17,8 @@ struct Heap {
         reclaimer(setting, fences, arena),
         number(its_number) {}
 
+  bool has_any_away() { return asleep > 0 || arena.page_bytes().off_card() > 0; }
+
   Fences fences;
   Arena arena;
   Reclaimer reclaimer;

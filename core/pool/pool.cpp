@@ -41,6 +41,7 @@ Address Pool::allocate_unusual(Request request) {
   Lane& lane = capture                          ? heap.arena.lane_for(capture, seen.key)
                : request.is_vouched && seen.key ? heap.arena.vouched_lane_for(seen.key)
                                                 : heap.arena.lane_for(seen.key);
+  if (capture) lane.region = region;
   // The host touches such a block at once, so not even its own stream's order can vouch for it.
   bool awaits_own_stream = is_on_host && seen.key && !request.knows_its_uses;
   if (awaits_own_stream) note_stream(heap, request.stream, seen);

@@ -262,10 +262,12 @@ Range* Pool::wait_rather_than_fail(Lock& lock, Heap& heap, const Request& reques
   if (stream_can_wait && heap.reclaimer.wait_on_stream(stream, source))
     if (Range* block = take_from_supply(heap, request, source, true)) return block;
 
-  // Other threads may take and free the memory during a wait, so the last one keeps them out.
+  // Other threads may take and free the memory during a wait, so the last one keeps them out, unless the work
+  // may be waiting for their launches.
   constexpr int kWaits = 4;
   for (int waits = 1; waits <= kWaits; ++waits) {
-    if (!heap.reclaimer.wait_on_host(waits < kWaits ? &lock : nullptr, request.wrap_wait)) break;
+    bool keeps_lock = waits == kWaits && !(setting_.keeper && setting_.keeper->is_needed_for_work());
+    if (!heap.reclaimer.wait_on_host(keeps_lock ? nullptr : &lock, request.wrap_wait)) break;
     if (Range* block = take_from_supply(heap, request, source, true)) return block;
   }
   auto wait = [&](Heap& other) { other.reclaimer.wait_on_host(&lock, request.wrap_wait); };

@@ -28,7 +28,7 @@ constexpr bool is_last_resort(Cost cost) { return cost > Cost::workspace; }
 class Pool;
 struct Range;
 
-// Whoever moves pages. Each call runs outside the pool's lock.
+// Whoever moves pages. Each call but the last runs outside the pool's lock.
 class Keeper {
  public:
   // Runs the action once the pools are not shut, and no page moves meanwhile.
@@ -36,6 +36,8 @@ class Keeper {
   // Wakes the pages under a block that is about to be handed out. False if there is no room.
   virtual bool admit(Pool& pool, Range& block) = 0;
   virtual void release_spare_host_pages() noexcept = 0;
+  // Whether a launch may have to take the pool's lock.
+  virtual bool is_needed_for_work() const = 0;
 
  protected:
   ~Keeper() = default;

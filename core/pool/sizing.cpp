@@ -227,14 +227,15 @@ uint64_t Pool::driver_calls() {
 }
 
 void Pool::recount() {
-  size_t bytes = 0, overflow = 0, away = budget_.ledger.asleep;
+  size_t bytes = 0, overflow = 0;
+  bool has_any_away = false;
   for_each_heap([&](Heap& heap) {
     bytes += heap.arena.reserved() + heap.arena.overflow();
     overflow += heap.arena.overflow();
-    away += heap.arena.page_bytes().off_card();
+    has_any_away |= heap.has_any_away();
   });
-  has_any_away_.store(away > 0, std::memory_order_relaxed);
-  if (away > 0) has_been_off_card_ = true;
+  has_any_away_.store(has_any_away, std::memory_order_relaxed);
+  if (has_any_away) has_been_off_card_ = true;
   budget_.ledger.overflow = overflow;
   if (bytes == budget_.ledger.reserved) return;
   budget_.ledger.set_reserved(bytes);

@@ -28,6 +28,11 @@ Process& process = *new Process;
 
 Process::Process() {
   pressure.add(*new RousedBlocks);
+  residency.pinned_room = [this] {
+    Pool* pinned = existing_pool(Kind::pinned, 0);
+    if (!pinned) return environment::pinned_limit(host::total_memory());
+    return pinned->limit() - pinned->with_ledger([](Ledger& ledger) { return ledger.in_use; });
+  };
   pager.warn = warn;
   sleeper.owner_of_wakes = [] { return process.owners.named("wake"); };
 }

@@ -114,6 +114,8 @@ class Process {
   // Set by the Python module. It is called under a pool's lock. Without it, warnings go to stderr.
   std::atomic<void (*)(const std::string& text)> warner = nullptr;
 
+  // Set by the Python module, before it makes a block that may spill.
+  std::atomic<bool> expects_spills = false;
   // Adds a region's name, if it is new. Does not start CUDA.
   RegionId region_named(const std::string& name);
   Sleeper::Stayed sleep(const SleepOrder& order);

@@ -17,7 +17,8 @@ struct Lane {
   size_t bytes = 0;
   size_t blocks = 0;  // that will come to it when they are freed
   Epoch last_free = 0;
-  bool held = false;  // by graphs
+  bool held = false;    // by graphs
+  uint16_t region = 0;  // of what they hold
   bool is_vouched = false;
   // Only a stream's lane is ever idle: it is empty, and off the list of those that are active.
   bool is_idle = false;

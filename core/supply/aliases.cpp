@@ -194,9 +194,11 @@ void Aliases::take_apart(Range* block, Lane& lane, Epoch now) {
 }
 
 Address Aliases::home_of(Address address) const {
-  const Alias& alias = *std::prev(by_address_.upper_bound(address))->second;
-  const Piece& piece = std::ranges::upper_bound(alias.pieces, address, {}, &Piece::start)[-1];
-  return piece.home.start + (address - piece.start);
+  if (!has_address(address)) return address;
+  const std::vector<Piece>& pieces = std::prev(by_address_.upper_bound(address))->second->pieces;
+  auto piece = std::ranges::upper_bound(pieces, address, {}, &Piece::end);
+  return piece != pieces.end() && address >= piece->start ? piece->home.start + (address - piece->start)
+                                                          : address;
 }
 
 // Joins neighbours, since the driver takes any number of pages in one call.

@@ -49,7 +49,7 @@ class Aliases {
     auto next = by_address_.upper_bound(address);
     return next != by_address_.begin() && address < std::prev(next)->second->addresses.end();
   }
-  // Where the byte at this address of a stitched block lies at home.
+  // The same address, unless an alias maps it.
   Address home_of(Address address) const;
 
  private:

@@ -1,4 +1,4 @@
-// The one record of where a pool's bytes lie. Only core/mover/ changes a page once it is made.
+// The one record of where a pool's bytes lie. Only core/mover/ moves them.
 #pragma once
 
 #include "driver/driver.hpp"

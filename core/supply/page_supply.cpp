@@ -287,7 +287,7 @@ void PageSupply::open_to(int device) {
 std::vector<PageRef> PageSupply::pages_under(Address start, size_t size, PageListener listener) {
   std::vector<PageRef> found;
   for (Address at = start; at < start + size; at = found.back().start + found.back().size) {
-    Address home = pages_.is_home(at) ? at : aliases_.home_of(at);
+    Address home = aliases_.home_of(at);
     Span page = pages_.page_at(home);
     found.push_back({at - (home - page.start), page.size, pages_.serial_of(page.start, listener)});
   }

@@ -125,6 +125,16 @@ def test_a_stale_argument_wakes_only_its_own_block(pool):
     assert vrampool.stats().asleep == 3 * SIZE
 
 
+def test_nothing_makes_way_for_a_block_that_could_not_come_anyway(pool):
+    stream, pool.overflow = Stream(), 4 * SIZE
+    with vrampool.region("weights"):
+        weights = pool.allocate(7 * SIZE, stream)
+    vrampool.sleep("weights")
+    others, moved = zeros(pool, stream, 8), vrampool.stats().paged_out
+    stream.add_one(weights, size=1)
+    assert (vrampool.stats().paged_out, pool.in_use) == (moved, len(others) * SIZE)
+
+
 def test_with_host_memory_used_up_too_a_request_fails_and_the_program_goes_on(pool):
     stream, pool.overflow = Stream(), 2 * SIZE
     buffers = zeros(pool, stream, 10)

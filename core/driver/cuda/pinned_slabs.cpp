@@ -6,12 +6,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
-#include <thread>
 #include <utility>
-#include <vector>
 
+#include "base/parallel.hpp"
 #include "driver/aligned_addresses.hpp"
 
 namespace vrampool::core {
@@ -28,24 +26,14 @@ void touch(Address address) { *reinterpret_cast<volatile char*>(address) = 0; }
 // The kernel zeroes each page as it comes, at a rate that one core bounds.
 void populate(Address start, size_t size) {
   constexpr size_t kLeastPerThread = 16 * kMiB, kMostThreads = 8;
-  std::atomic<Address> next = start;
-  auto work = [&] {
-    for (Address page; (page = next.fetch_add(kHugePage)) < start + size;) {
-      touch(page);
-      madvise(as_pointer(page), kHugePage, kCollapse);
-      for (size_t offset = 0; offset < kHugePage; offset += kSmallestPage) touch(page + offset);
-    }
-  };
   size_t threads =
       std::min({size / kLeastPerThread, kMostThreads, size_t{std::thread::hardware_concurrency()}});
-  std::vector<std::thread> helpers;
-  try {
-    while (helpers.size() + 1 < threads) helpers.emplace_back(work);
-  } catch (const std::exception&) {
-    // Fewer threads do the same work.
-  }
-  work();
-  for (std::thread& helper : helpers) helper.join();
+  in_parallel(round_up(size, kHugePage) / kHugePage, threads, [&](size_t index) {
+    Address page = start + index * kHugePage;
+    touch(page);
+    madvise(as_pointer(page), kHugePage, kCollapse);
+    for (size_t offset = 0; offset < kHugePage; offset += kSmallestPage) touch(page + offset);
+  });
 }
 
 // 0 if the system refuses. With no file, the kernel makes one of its own.

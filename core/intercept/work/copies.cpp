@@ -70,7 +70,7 @@ Hooks copy_hooks() {
   auto add = [&](auto bind, std::initializer_list<const char*> names) {
     for (const char* name : names) hooks.push_back({name, bind});
   };
-  add(to<copy<0, among_first<2>>>,
+  add(to<copy<0, among_first<2>>, 16>,
       {"cuStreamWriteValue32", "cuStreamWriteValue32_v2", "cuStreamWriteValue64", "cuStreamWriteValue64_v2"});
   add(to<copy<0, in_operations>>, {"cuStreamBatchMemOp", "cuStreamBatchMemOp_v2"});
   add(to<copy<1, in_structure<CUDA_MEMCPY2D>>>, {"cuMemcpy2DAsync_v2"});
@@ -82,7 +82,8 @@ Hooks copy_hooks() {
   add(to<copy<4, in_3d_batch>>, {"cuMemcpy3DBatchAsync"});
   add(to<copy<4, in_decompressions>>, {"cuMemBatchDecompressAsync"});
   add(to<copy<4>>, {"cuMemcpyWithAttributesAsync", "cuMemcpyHtoAAsync_v2", "cuMemcpyAtoHAsync_v2"});
-  add(to<copy<5>>, {"cuMemcpyPeerAsync", "cuMemsetD2D8Async", "cuMemsetD2D16Async", "cuMemsetD2D32Async"});
+  add(to<copy<5>, 16>,
+      {"cuMemcpyPeerAsync", "cuMemsetD2D8Async", "cuMemsetD2D16Async", "cuMemsetD2D32Async"});
   add(to<copy<7, in_two_lists>>, {"cuMemcpyBatchAsync_v2"});
   add(to<copy<8, in_two_lists>>, {"cuMemcpyBatchAsync"});
   add(to<copy<kDefaultStream, in_structure<CUDA_MEMCPY2D>>>, {"cuMemcpy2D_v2", "cuMemcpy2DUnaligned_v2"});

@@ -35,6 +35,10 @@ void name_parameters(Names& names, const CUDA_KERNEL_NODE_PARAMS_v2* kernel) {
   name_arguments(names, function, kernel->kernelParams, kernel->extra);
 }
 
+void name_parameters(Names& names, const CUDA_KERNEL_NODE_PARAMS_v1* kernel) {
+  name_arguments(names, kernel->func, kernel->kernelParams, kernel->extra);
+}
+
 void name_parameters(Names& names, const CUDA_BATCH_MEM_OP_NODE_PARAMS* batch) {
   names.scan(batch->paramArray, batch->count * sizeof *batch->paramArray);
 }
@@ -50,6 +54,8 @@ void name_parameters(Names& names, const CUgraphNodeParams* node) {
     name_parameters(names, reinterpret_cast<const CUDA_KERNEL_NODE_PARAMS_v2*>(&node->kernel));
   else if (node->type == CU_GRAPH_NODE_TYPE_GRAPH)
     name_parameters(names, node->graph.graph);
+  else if (node->type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP)
+    names.scan(node->memOp.paramArray, node->memOp.count * sizeof *node->memOp.paramArray);
   else
     names.scan(node, sizeof *node);
 }
@@ -84,7 +90,8 @@ Graph read(CUgraph source) {
 // XLA sets its graphs anew at every step, and a program whose blocks never move alone should not pay for
 // that.
 bool are_worth_reading() {
-  return regions::any() || process.any_pool([](Pool& pool) { return pool.may_overflow(); });
+  return regions::any() || process.expects_spills ||
+         process.any_pool([](Pool& pool) { return pool.may_overflow(); });
 }
 
 // The driver checks the addresses of copies and fills.
@@ -162,6 +169,7 @@ Hooks graph_hooks() {
           {"cuGraphUpload_*", to<upload>},
           {"cuGraphExecUpdate_*", to<update>},
           {"cuGraphExecDestroy", to<destroy>},
+          {"cuGraphExecKernelNodeSetParams", to<set_node<CUDA_KERNEL_NODE_PARAMS_v1>>},
           {"cuGraphExecKernelNodeSetParams_v2", to<set_node<CUDA_KERNEL_NODE_PARAMS_v2>>},
           {"cuGraphExecMemcpyNodeSetParams", to<set_node<CUDA_MEMCPY3D>>},
           {"cuGraphExecMemsetNodeSetParams", to<set_node<CUDA_MEMSET_NODE_PARAMS>>},

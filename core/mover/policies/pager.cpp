@@ -1,21 +1,12 @@
 #include "mover/policies/pager.hpp"
 
+#include <set>
+
 #include "pool/messages.hpp"
 
 namespace vrampool::core {
-namespace {
 
 using namespace std::chrono_literals;
-
-PageList off_card(const PageList& pages) { return only(pages, std::not_fn(is_on_card)); }
-
-size_t in_use_of(const Mover& mover) {
-  size_t bytes = 0;
-  for (Pool* pool : mover.pools()) bytes += mover.budget_of(*pool).ledger.in_use;
-  return bytes;
-}
-
-}  // namespace
 
 void Pager::as_work(const std::function<void()>& action) { WorkScope(residency_, sleeper_), action(); }
 
@@ -26,23 +17,22 @@ void Pager::release_spare_host_pages() noexcept {
 auto Pager::find(const Mover& mover, const Names& names) const -> Named {
   Named named;
   std::vector<Address> elsewhere;
-  for (Address word : names.words)
+  for (Address word : names.words) {
+    if (!mover.is_to_heed(word)) continue;
     if (std::optional<BlockAt> block = mover.live_block_at(word))
       named.blocks.push_back(*block);
     else if (names.is_graph)
-      elsewhere.push_back(word);
+      elsewhere.push_back(word);  // what its capture made and freed is in no block
+  }
   std::ranges::sort(named.blocks, {}, [](BlockAt block) { return block.range->start; });
   named.blocks.erase(std::ranges::unique(named.blocks, {}, &BlockAt::range).begin(), named.blocks.end());
-  // What a graph's capture made and freed is in no block.
-  if (!elsewhere.empty())
-    named.of_graphs = mover.pages_of_graphs([&](Heap& heap) {
-      auto is_there = [&](Address word) { return heap.arena.pages()->has_address(word); };
-      return heap.arena.page_bytes().off_card() > 0 && std::ranges::any_of(elsewhere, is_there);
-    });
+  named.of_graphs = mover.pages_of_graphs_at(elsewhere);
   return named;
 }
 
-void Pager::prepare(const Names& names, bool insists) {
+void Pager::prepare(const std::function<void(Names&)>& name, bool insists) {
+  Names names{residency_.addresses_to_heed()};
+  name(names);
   bool is_any_away = false, is_worth_a_try = false, is_any_asleep = false;
   residency_.for_each_pool([&](Pool& pool) { is_any_away |= pool.has_any_away(); });
   if (is_any_away && names.words.empty()) return;
@@ -57,24 +47,44 @@ void Pager::prepare(const Names& names, bool insists) {
     const Setback& setback = setbacks_[names.kernel != 0];
     is_worth_a_try =
         !std::ranges::all_of(either(mover.pages_of(named.blocks), named.of_graphs), is_on_card) &&
-        (insists || in_use_of(mover) < setback.in_use || Clock::now() > setback.until);
+        (insists || mover.sum_of(&Ledger::in_use) < setback.in_use || Clock::now() > setback.until);
   }
-  if (is_worth_a_try && Gate::depth() == 1) {
-    residency_.gate.leave();
-    try {
-      fetch(names);
-    } catch (const std::exception&) {
-      // All is whole, and mapped or else behind the closed gate.
-    }
-    try {
-      if (!residency_.gate.try_enter()) sleeper_.enter_gate();
-    } catch (...) {
-      residency_.gate.enter_anyway();
-      throw;
-    }
-    is_any_asleep = true;  // perhaps, by another thread's doing meanwhile
+  if (!is_worth_a_try || Gate::depth() > 1) return is_any_asleep ? wake_named(names) : void();
+
+  residency_.gate.leave();
+  try {
+    fetch(names);
+  } catch (const std::exception&) {
+    // All is whole, and mapped or else behind the closed gate.
   }
-  if (is_any_asleep) wake_named(names);
+  try {
+    if (!residency_.gate.try_enter()) sleeper_.enter_gate();
+  } catch (...) {
+    residency_.gate.enter_anyway();
+    throw;
+  }
+  // Another thread may have discarded any of its blocks meanwhile.
+  name(names = {residency_.addresses_to_heed()});
+  wake_named(names);
+}
+
+// A part of a block that sleeps would take room, and still count as asleep. So those come whole or not at
+// all.
+PageList Pager::worth_fetching(const Mover& mover, const Named& named,
+                               const std::function<size_t(Pool&)>& room_of) const {
+  std::set<PageAt> pages(named.of_graphs.begin(), named.of_graphs.end());
+  std::map<Pool*, size_t> rooms;
+  for (BlockAt block : named.blocks) {
+    PageList own =
+        only(off_card(mover.pages_of({block})), [&](const PageAt& page) { return !pages.contains(page); });
+    if (own.empty()) continue;
+    if (!rooms.contains(block.pool)) rooms[block.pool] = room_of(*block.pool);
+    size_t& room = rooms[block.pool];
+    if (!block.range->is_awake() && bytes_of(own) > room) continue;
+    room -= std::min(room, bytes_of(own));
+    pages.insert(own.begin(), own.end());
+  }
+  return {pages.begin(), pages.end()};
 }
 
 void Pager::fetch(const Names& names) {
@@ -82,24 +92,19 @@ void Pager::fetch(const Names& names) {
   Standstill standstill(residency_);
   if (residency_.is_asleep() || !reach_soon(standstill)) return;
   Mover mover(residency_);
-  Setback& setback = setbacks_[names.kernel != 0] = {Clock::now() + kPause, in_use_of(mover)};
+  // A copy touches each byte once, so nothing should make way for it.
+  bool may_evict = names.kernel != 0;
+  Setback& setback = setbacks_[may_evict] = {Clock::now() + kPause, mover.sum_of(&Ledger::in_use)};
   mover.note_standstill();
   Named named = find(mover, names);
-  make_room(mover, either(mover.pages_of(named.blocks), named.of_graphs), names.kernel != 0);
-
-  // A part of a block that sleeps would take room, and still count as asleep.
-  PageList pages = named.of_graphs;
-  std::map<Pool*, size_t> rooms;
-  for (BlockAt block : named.blocks) {
-    PageList own = without(off_card(mover.pages_of({block})), pages);
-    if (own.empty()) continue;
-    size_t& room =
-        rooms.contains(block.pool) ? rooms[block.pool] : rooms[block.pool] = mover.room_on_card(*block.pool);
-    if (!block.range->is_awake() && bytes_of(own) > room) continue;
-    room -= std::min(room, bytes_of(own));
-    pages = either(pages, own);
-  }
-  Mover::Plan plan = mover.plan_return(pages, true);
+  auto room_now = [&](Pool& pool) { return mover.room_on_card(pool); };
+  auto room_at_best = [&](Pool& pool) {
+    const Budget& budget = mover.budget_of(pool);
+    return room_now(pool) +
+           std::min(budget.ledger.on_card(), budget.ledger.unused() + (may_evict ? budget.host_room() : 0));
+  };
+  make_room(mover, worth_fetching(mover, named, room_at_best), may_evict, mover.pages_of(named.blocks));
+  Mover::Plan plan = mover.plan_return(worth_fetching(mover, named, room_now));
   plan.to_host.clear();
   mover.move_in(plan);
   if (!plan.to_card.empty()) setback = {};
@@ -116,27 +121,36 @@ void Pager::wake_named(const Names& names) {
   if (blocks.empty()) return;
   PageList pages = mover.pages_of(blocks);
   make_room(mover, pages, false);
-  if (!fits([&] { mover.move_in(mover.plan_return(pages, false)); }))
-    mover.move_in(mover.plan_return(pages, false, false));
+  auto map = [&](bool may_use_card) {
+    Mover::Plan plan = mover.plan_return(pages, may_use_card);
+    if (!mover.has_room_for(plan, true))
+      mover.require_room_on_host(bytes_of(plan.to_host), mover.spare_host_pages());
+    mover.move_in(plan);
+  };
+  if (!fits([&] { map(true); })) map(false);
   mover.wake(pages, blocks);
 }
 
-bool Pager::admit(Pool& pool, Range& block) {
+bool Pager::admit(Pool& pool, Range& range) {
+  BlockAt block{&pool, &range};
   Standstill standstill(residency_);
   bool wants_standstill = false;
   {
     Mover mover(residency_);
-    PageList pages = mover.pages_of({{&pool, &block}});
+    PageList pages = mover.pages_of({block});
     wants_standstill =
         std::ranges::any_of(pages, is_on_host) || bytes_of(off_card(pages)) > mover.room_on_card(pool);
   }
   bool is_still = wants_standstill && reach_soon(standstill);
   Mover mover(residency_);
   if (is_still) mover.note_standstill();
-  PageList pages = mover.pages_of({{&pool, &block}});
-  make_room(mover, pages, is_still);
-  Mover::Plan plan = mover.plan_return(pages, is_still);
-  if (!mover.has_room_for(plan, true)) return false;
+  PageList pages = mover.pages_of({block});
+  make_room(mover, pages, is_still, pages);
+  Mover::Plan plan = mover.plan_return(pages);
+  // A gap between blocks that sleep is better than a failure, since the card may have no other.
+  PageList shared = without(off_card(pages), mover.own_pages(block));
+  if (mover.budget_of(pool).overflow_limit > 0) shared = only(shared, is_on_host);
+  if (!mover.has_room_for(plan, true, shared)) return false;
   mover.move_in(plan);
   mover.wake(pages, {});
   warn_of_overflow(mover);
@@ -172,7 +186,7 @@ bool Pager::reach_soon(Standstill& standstill) {
 }
 
 // From the pools' unused pages, and then by eviction, which needs a standstill.
-void Pager::make_room(Mover& mover, const PageList& wanted, bool may_evict) {
+void Pager::make_room(Mover& mover, const PageList& wanted, bool may_evict, const PageList& spared) {
   PageList away = off_card(wanted);
   for (Pool* pool : mover.pools()) {
     size_t bytes = bytes_of(away, pool);
@@ -182,7 +196,7 @@ void Pager::make_room(Mover& mover, const PageList& wanted, bool may_evict) {
     if (lacking == 0) continue;
     // A little more spares the next small request a standstill.
     size_t least = std::min(64 * kMiB, mover.budget_of(*pool).ledger.on_card() / 32);
-    mover.move_out(coldest(mover, *pool, std::max(lacking, least), wanted), Mover::As::overflow, nullptr,
+    mover.move_out(coldest(mover, *pool, std::max(lacking, least), spared), Mover::As::overflow, nullptr,
                    [] {});
     warn_of_overflow(mover);
   }
@@ -197,7 +211,7 @@ PageList Pager::coldest(const Mover& mover, Pool& pool, size_t bytes, const Page
       if (is_on_card(page)) next_uses[page] = std::min(next_uses.try_emplace(page, next).first->second, next);
   }
   for (const PageList& pages :
-       {spared, mover.immovable_pages(), mover.pages_of_graphs([](Heap&) { return true; })})
+       {spared, mover.immovable_pages(), mover.pages_of_graphs([](RegionId) { return true; })})
     for (const PageAt& page : pages) next_uses.erase(page);
 
   std::vector<std::pair<PageAt, uint32_t>> latest_first(next_uses.begin(), next_uses.end());

@@ -18,18 +18,16 @@ class Pager final : public Keeper {
   // given. It throws only if the call would fault.
   template <class Name>
   void prepare_for(Name name) {
-    if (!residency_.has_any_to_heed()) [[likely]]
-      return;
-    Names names{residency_.addresses_to_heed()};
-    name(names);
-    prepare(names);
+    if (residency_.has_any_to_heed()) [[unlikely]]
+      prepare(std::ref(name));
   }
-  // The same, however lately that has been of no use.
-  void prepare(const Names& names, bool insists = false);
+  // `insists`: however lately fetching has been of no use.
+  void prepare(const std::function<void(Names&)>& name, bool insists = false);
 
   void as_work(const std::function<void()>& action) override;
   bool admit(Pool& pool, Range& block) override;
   void release_spare_host_pages() noexcept override;
+  bool is_needed_for_work() const override { return residency_.has_any_to_heed(); }
 
   // Runs under the pools' locks, when one first overflows.
   void (*warn)(const std::string& text) = nullptr;
@@ -47,10 +45,12 @@ class Pager final : public Keeper {
   };
 
   Named find(const Mover& mover, const Names& names) const;
+  PageList worth_fetching(const Mover& mover, const Named& named,
+                          const std::function<size_t(Pool&)>& room_of) const;
   void fetch(const Names& names);
   void wake_named(const Names& names);
   bool reach_soon(Standstill& standstill);
-  void make_room(Mover& mover, const PageList& wanted, bool may_evict);
+  void make_room(Mover& mover, const PageList& wanted, bool may_evict, const PageList& spared = {});
   PageList coldest(const Mover& mover, Pool& pool, size_t bytes, const PageList& spared) const;
   void warn_of_overflow(const Mover& mover);
 

@@ -1,7 +1,9 @@
 // A whole process leaves for backups, behind the closed gate. A region leaves for host pages, since other
 // work goes on and may touch it.
 #include <bitset>
+#include <set>
 
+#include "base/parallel.hpp"
 #include "mover/policies/sleeper.hpp"
 #include "pool/messages.hpp"
 
@@ -10,8 +12,8 @@ namespace {
 
 using Rest = Range::Rest;
 
-bool has(const std::vector<RegionId>& regions, const Range& block) {
-  return std::ranges::count(regions, block.region) > 0;
+bool has(const std::vector<RegionId>& regions, RegionId region) {
+  return std::ranges::count(regions, region) > 0;
 }
 bool is_roused(const Range& block) { return block.is_awake() && block.sleeps_alone && block.region; }
 
@@ -26,35 +28,34 @@ struct Departure {
 
 Departure plan_departure(const Mover& mover, const SleepOrder& order) {
   Departure plan;
+  std::set<RegionId> named(order.regions.begin(), order.regions.end());
+  named.insert(order.discarded.begin(), order.discarded.end());
   if (order.regions.empty()) plan.heaps.set();
-  for (const auto* regions : {&order.regions, &order.discarded})
-    for (RegionId region : *regions) plan.heaps.set(Heap::number_for(region));
+  for (RegionId region : named) plan.heaps.set(Heap::number_for(region));
 
+  auto is_named = [&](RegionId region) { return order.regions.empty() || named.contains(region); };
   Blocks staying, kept, discarded;
   for (BlockAt block :
        mover.blocks_where([&](BlockAt one) { return plan.heaps[Heap::number_for(one.range->region)]; })) {
     const Range& range = *block.range;
     bool is_chosen = range.state == Range::State::live && (!order.is_for_roused || is_roused(range)) &&
-                     (order.regions.empty() || has(order.regions, range) || has(order.discarded, range));
+                     is_named(range.region);
     const char* reason = is_chosen ? mover.reason_to_stay(block) : nullptr;
     if (reason) plan.stayed[reason] += range.size;
     bool leaves = is_chosen && !reason;
     if (leaves) plan.blocks.push_back(block);
-    bool is_lost = range.rest == Rest::discarded || (leaves && has(order.discarded, range));
+    // A graph may use the bytes of its own blocks for others too, and after their free, without naming them.
+    bool is_lost = !range.lane->held &&
+                   (range.rest == Rest::discarded || (leaves && has(order.discarded, range.region)));
     (range.is_awake() && !leaves ? staying : is_lost ? discarded : kept).push_back(block);
   }
   PageList spared = either(mover.pages_of(staying), mover.immovable_pages());
-  PageList with_bytes =
-      either(mover.pages_of(kept), mover.pages_of_graphs([&](Heap& heap) { return plan.has_heap(heap); }));
-  plan.kept = without(with_bytes, spared);
-  plan.blank = without(mover.pages_of(discarded), either(with_bytes, spared));
+  PageList unneeded = without(mover.pages_of(discarded), spared);
+  PageList of_graphs = mover.pages_of_graphs([](RegionId) { return true; });
+  plan.kept = without(either(mover.pages_of(kept), mover.pages_of_graphs(is_named)), spared);
+  plan.blank = without(unneeded, either(plan.kept, of_graphs));
+  plan.kept = either(plan.kept, without(unneeded, plan.blank));
   return plan;
-}
-
-size_t overflow_of(const Mover& mover) {
-  size_t bytes = 0;
-  for (Pool* pool : mover.pools()) bytes += mover.budget_of(*pool).ledger.overflow;
-  return bytes;
 }
 
 [[noreturn]] void give_up(const std::string& cause) {
@@ -76,7 +77,7 @@ auto Sleeper::sleep(const SleepOrder& order, const Backups& backups) -> Stayed {
     pool.settle_loans();
   });
   bool is_by_name = !order.regions.empty();
-  if (is_by_name) make_host_pages_ahead(order, backups);
+  if (is_by_name) make_host_pages_ahead(order, backups.threads);
 
   Stayed stayed;
   const char* obstacle = at_standstill(residency_, after(order.timeout), order.heed_signals, [&] {
@@ -89,15 +90,16 @@ auto Sleeper::sleep(const SleepOrder& order, const Backups& backups) -> Stayed {
     // While the process sleeps, they lie in backups, where its next work could not leave them.
     PageList stored =
         only(plan.kept, [&](const PageAt& page) { return is_by_name && page.record->is_stored(); });
-    require_room_on_host(bytes_of(leaving) + bytes_of(stored), !is_by_name, backups.pinned,
-                         overflow_of(mover));
+    mover.require_room_on_host(bytes_of(leaving) + bytes_of(stored),
+                               is_by_name ? mover.spare_host_pages() : backups.pinned.unused());
     mover.move_in({.to_card = {}, .to_host = stored, .without_room = {}});
     mover.move_out(leaving, Mover::As::asleep, is_by_name ? nullptr : &backups, [&] {
       for (BlockAt block : plan.blocks) {
         Range& range = *block.range;
         range.sleeps_alone = is_by_name || (range.sleeps_alone && !range.is_awake());
-        mover.count_as(block, has(order.discarded, range) || range.rest == Rest::discarded ? Rest::discarded
-                                                                                           : Rest::asleep);
+        mover.count_as(block, has(order.discarded, range.region) || range.rest == Rest::discarded
+                                  ? Rest::discarded
+                                  : Rest::asleep);
       }
       if (!is_by_name) mover.set_process_asleep(true);
     });
@@ -114,40 +116,20 @@ auto Sleeper::sleep(const SleepOrder& order, const Backups& backups) -> Stayed {
 }
 
 // That takes most of a first sleep, and other threads can work meanwhile.
-void Sleeper::make_host_pages_ahead(const SleepOrder& order, const Backups& backups) {
+void Sleeper::make_host_pages_ahead(const SleepOrder& order, size_t threads) {
   PageList pages;
   {
     Mover mover(residency_);
     pages = only(plan_departure(mover, order).kept, is_on_card);
-    require_room_on_host(bytes_of(pages), false, backups.pinned, overflow_of(mover));
+    mover.require_room_on_host(bytes_of(pages), mover.spare_host_pages());
+    if (bytes_of(pages) <= mover.spare_host_pages()) threads = 1;
   }
-  std::vector<StorePtr> made;
-  for (const PageAt& page : pages) {
-    const PoolSetting& setting = page.pool->setting();
+  std::vector<StorePtr> made(pages.size());
+  in_parallel(pages.size(), threads, [&](size_t index) {
+    const PoolSetting& setting = pages[index].pool->setting();
     DeviceScope scope(setting.driver, setting.device);
-    made.push_back(residency_.host_pages_of(*page.pool).take(page.span.size));
-  }
-}
-
-void Sleeper::require_room_on_host(size_t bytes, bool is_for_backup, Pool& pinned, size_t overflow) const {
-  size_t in_pages = 0, spare = 0, limit = pinned.limit();
-  residency_.for_each_pool([&](Pool& pool) {
-    const HostPages& pages = residency_.host_pages_of(pool);
-    in_pages += pages.in_use(), spare += pages.held() - pages.in_use();
+    made[index] = residency_.host_pages_of(*pages[index].pool).take(pages[index].span.size);
   });
-  size_t in_use = pinned.with_ledger([](Ledger& ledger) { return ledger.in_use; }) + in_pages -
-                  std::min(in_pages, overflow);
-  if (bytes > limit - std::min(limit, in_use))
-    throw Error(VRAMPOOL_OUT_OF_MEMORY,
-                "out of memory: sleeping needs a backup of " + format_size(bytes) + ", and " +
-                    format_size(in_use) + " of pinned memory is in use, of its limit of " +
-                    format_size(limit) + ". Discard a region, or raise the limit with VRAMPOOL_PINNED_LIMIT");
-  // Locked pages can't be paged out, so the kernel would end some process instead.
-  size_t fresh = bytes - std::min(bytes, is_for_backup ? pinned.unused() : spare);
-  if (size_t room = fresh ? pinned.setting().driver.room_on_host() : 0; fresh > room)
-    throw Error(VRAMPOOL_OUT_OF_MEMORY, "out of memory: sleeping needs " + format_size(fresh) +
-                                            " more of host memory, and the host or its container can spare " +
-                                            format_size(room) + ". Discard a region, or free host memory");
 }
 
 // A stale argument can wake a block, and that must not cost a program the room that its sleep had made.
@@ -159,7 +141,7 @@ bool Sleeper::send_back_roused(int device, size_t least, const Backups& backups)
     for (BlockAt block : mover.blocks_where([&](BlockAt one) { return is_roused(*one.range); })) {
       if (block.pool->setting().device != device || mover.reason_to_stay(block)) continue;
       bytes += block.range->size;
-      if (!has(order.regions, *block.range)) order.regions.push_back(block.range->region);
+      if (!has(order.regions, block.range->region)) order.regions.push_back(block.range->region);
     }
   }
   return bytes > 0 && bytes >= least && (sleep(order, backups), true);

@@ -61,16 +61,17 @@ class Sleeper {
   struct Needs {
     std::map<Pool*, size_t> bytes;
     uint64_t wakes_before;
+    bool is_only_a_standstill = false;
   };
 
-  void make_host_pages_ahead(const SleepOrder& order, const Backups& backups);
-  void require_room_on_host(size_t bytes, bool is_for_backup, Pool& pinned, size_t overflow) const;
+  void make_host_pages_ahead(const SleepOrder& order, size_t threads);
   void wake(const WakeOrder& order, bool then_enter);
   Appeals take_turns() const;
   // None once it has woken. Only the last try throws for lack of room.
   enum class Try { on_card, with_overflow, last };
   std::optional<Needs> try_to_wake(const WakeOrder& order, bool then_enter, Try how);
-  std::optional<Needs> wake_in_turn(const WakeOrder& order, Try how, bool is_still, bool* wants_standstill);
+  enum class Stillness { wanted, reached, given_up };
+  std::optional<Needs> wake_in_turn(const WakeOrder& order, Try how, Stillness stillness);
   bool make_room(const Needs& needs, Appeals& appeals) const;
 
   Residency& residency_;

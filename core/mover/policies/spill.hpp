@@ -10,13 +10,7 @@ inline PageList pages_to_spill(const Mover& mover, std::optional<BlockAt> block)
   if (!block || !block->range->is_awake() || mover.reason_to_stay(*block) ||
       !block->pool->setting().is_watched)
     return {};
-  return only(mover.pages_of({*block}), [&](const PageAt& page) {
-    bool is_own = false;
-    for_each_part(*block->range, [&](Span part) {
-      is_own |= part.start <= page.span.start && page.span.end() <= part.end();
-    });
-    return is_own && is_on_card(page);
-  });
+  return only(mover.own_pages(*block), is_on_card);
 }
 
 inline size_t spillable_bytes(Residency& residency, Address start) {
@@ -29,9 +23,11 @@ inline bool spill(Residency& residency, Address start, Seconds timeout) {
   bool has_left = false;
   at_standstill(residency, after(timeout), nullptr, [&] {
     Mover mover(residency);
+    mover.note_standstill();
     std::optional<BlockAt> block = mover.live_block_at(start);
     PageList pages = pages_to_spill(mover, block);
     if (pages.empty()) return;
+    mover.require_room_on_host(bytes_of(pages), mover.spare_host_pages());
     mover.move_out(pages, Mover::As::asleep, nullptr, [&] {
       block->range->sleeps_alone = has_left = true;
       mover.count_as(*block, Range::Rest::asleep);
@@ -46,10 +42,10 @@ inline bool unspill(Residency& residency, Pager& pager, Pool& pool, Address star
   auto bytes_off_card = [&] {
     Mover mover(residency);
     std::optional<BlockAt> block = mover.live_block_at(start);
-    return block ? bytes_of(only(mover.pages_of({*block}), std::not_fn(is_on_card))) : 0;
+    return block ? bytes_of(off_card(mover.pages_of({*block}))) : 0;
   };
   pool.make_room([bytes = bytes_off_card()] { return bytes; }, pool.appeal().get());
-  pager.as_work([&] { pager.prepare({.words = {start}}, true); });
+  pager.as_work([&] { pager.prepare([&](Names& names) { names.add(start); }, true); });
   return bytes_off_card() == 0;
 }
 

@@ -24,9 +24,15 @@ bool is_to_wake(const Range& block, const WakeOrder& order) {
   return !block.sleeps_alone || (block.region && !order.is_for_process);
 }
 
-bool has_graphs_to_wake(const Heap& heap, const WakeOrder& order) {
-  auto is_there = [&](RegionId region) { return Heap::number_for(region) == heap.number; };
-  return order.regions.empty() ? !order.is_for_process : std::ranges::any_of(order.regions, is_there);
+bool has_graphs_to_wake(RegionId region, const WakeOrder& order) {
+  return order.regions.empty() ? !order.is_for_process : std::ranges::count(order.regions, region) > 0;
+}
+
+[[noreturn]] void report_no_room(const Mover& mover, Pool& pool, size_t bytes) {
+  const PoolSetting& setting = pool.setting();
+  DeviceMemory card = (DeviceScope(setting.driver, setting.device), setting.driver.memory());
+  throw Error(VRAMPOOL_OUT_OF_MEMORY,
+              describe_no_room_to_return(bytes, card, setting, mover.budget_of(pool)));
 }
 
 void tell_of_failure(const Mover& mover, const Blocks& blocks, Owner owner) {
@@ -91,47 +97,47 @@ auto Sleeper::try_to_wake(const WakeOrder& order, bool then_enter, Try how) -> s
   // Beside work that goes on for longer, a region wakes where it lies, and comes back as it is used.
   constexpr Seconds kPatience{1};
   std::optional<Needs> needs;
-  bool wants_standstill = false;
-  for (bool may_ask : {true, false}) {
-    {
-      Standstill turn(residency_);
-      needs = wake_in_turn(order, how, residency_.is_asleep(),
-                           may_ask && !then_enter ? &wants_standstill : nullptr);
-      turn.open_gate();
-      // Before the next sleep can begin, or it might never get its turn.
-      if (then_enter && !needs) residency_.gate.try_enter();
-    }
-    if (!std::exchange(wants_standstill, false)) break;
-    auto wake_still = [&] { needs = wake_in_turn(order, how, true, nullptr); };
-    if (!at_standstill(residency_, after(kPatience), order.heed_signals, wake_still)) break;
-  }
+  auto take_turn = [&](Stillness stillness) {
+    Standstill turn(residency_);
+    needs = wake_in_turn(order, how, stillness);
+    turn.open_gate();
+    // Before the next sleep can begin, or it might never get its turn.
+    if (then_enter && !needs) residency_.gate.try_enter();
+  };
+  take_turn(then_enter ? Stillness::given_up : Stillness::wanted);
+  auto wake_still = [&] { needs = wake_in_turn(order, how, Stillness::reached); };
+  if (needs && needs->is_only_a_standstill &&
+      at_standstill(residency_, after(kPatience), order.heed_signals, wake_still))
+    take_turn(Stillness::given_up);
   if (!needs && order.regions.empty()) residency_.for_each_pool([](Pool& pool) { pool.regrow_to_floor(); });
   return needs;
 }
 
-auto Sleeper::wake_in_turn(const WakeOrder& order, Try how, bool is_still, bool* wants_standstill)
-    -> std::optional<Needs> {
+auto Sleeper::wake_in_turn(const WakeOrder& order, Try how, Stillness stillness) -> std::optional<Needs> {
   Mover mover(residency_);
+  if (stillness == Stillness::reached) mover.note_standstill();
   mover.map_where_they_lie(mover.stored_pages());
   Blocks blocks = mover.blocks_where([&](BlockAt block) { return is_to_wake(*block.range, order); });
-  PageList pages = either(mover.pages_of(blocks),
-                          mover.pages_of_graphs([&](Heap& heap) { return has_graphs_to_wake(heap, order); }));
+  PageList pages =
+      either(mover.pages_of(blocks),
+             mover.pages_of_graphs([&](RegionId region) { return has_graphs_to_wake(region, order); }));
   if (order.regions.empty()) pages = either(pages, mover.stored_pages());
   Needs needs{{}, wakes_};
   for (const PageAt& page : pages) needs.bytes[page.pool] += page.record->is_asleep ? page.span.size : 0;
+  // What lay in host memory before the process slept had no room then either.
+  Blocks with_process = blocks;
+  std::erase_if(with_process, [](BlockAt block) { return block.range->sleeps_alone; });
+  PageList excused = only(mover.pages_of(with_process), is_on_host);
   try {
-    Mover::Plan plan = mover.plan_return(pages, is_still);
-    if (!mover.has_room_for(plan, how != Try::on_card)) {
-      Pool& pool = *std::ranges::max_element(plan.without_room, {}, [](const auto& lack) {
-                      return lack.second;
-                    })->first;
-      const PoolSetting& setting = pool.setting();
-      DeviceMemory card = (DeviceScope(setting.driver, setting.device), setting.driver.memory());
-      throw Error(VRAMPOOL_OUT_OF_MEMORY,
-                  describe_no_room_to_return(needs.bytes[&pool], card, setting, mover.budget_of(pool)));
+    Mover::Plan plan = mover.plan_return(pages);
+    if (!mover.has_room_for(plan, how != Try::on_card, excused)) {
+      Pool* pool =
+          std::ranges::max_element(plan.without_room, {}, [](auto& lack) { return lack.second; })->first;
+      report_no_room(mover, *pool, needs.bytes[pool]);
     }
-    if (wants_standstill && !is_still && std::ranges::any_of(pages, is_on_host))
-      return *wants_standstill = true, needs;
+    needs.is_only_a_standstill =
+        stillness == Stillness::wanted && !mover.is_still() && std::ranges::any_of(pages, is_on_host);
+    if (needs.is_only_a_standstill) return needs;
     mover.move_in(plan);
     mover.wake(pages, blocks);
   } catch (const Error& error) {

@@ -34,6 +34,7 @@ class Mirrored:
         self.order = _core.AccessOrder(device)
         self.device = device
         self._pool = _core.pool(_core.Kind.device, device)
+        _core.expect_spills()
         with outside_regions():  # it lasts beyond the call that first uses it
             block = Buffer(self._pool, layout.nbytes, home_stream(device), _OWNER)
         _core.Mark(device, home_stream(device)).wait_on_host()  # in a shortage, the pool makes that one wait

@@ -1,0 +1,34 @@
+// Runs jobs on a few threads.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <thread>
+#include <vector>
+
+namespace vrampool::core {
+
+// The first job to throw stops the others from starting, and its error is passed on.
+inline void in_parallel(size_t count, size_t threads, const std::function<void(size_t)>& job) {
+  std::atomic<size_t> next = 0;
+  std::atomic<bool> has_failed = false;
+  std::exception_ptr failure;
+  auto work = [&] {
+    try {
+      for (size_t index; !has_failed && (index = next++) < count;) job(index);
+    } catch (...) {
+      if (!has_failed.exchange(true)) failure = std::current_exception();
+    }
+  };
+  std::vector<std::thread> helpers;
+  try {
+    while (helpers.size() + 1 < std::min(threads, count)) helpers.emplace_back(work);
+  } catch (const std::exception&) {
+    // Fewer threads do the same work.
+  }
+  work();
+  for (std::thread& helper : helpers) helper.join();
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace vrampool::core
