@@ -42,8 +42,8 @@ namespace vrampool::core {
     std::lock_guard lock(lock_);
     Range* block = blocks_.find(start);
     if (!block || block->state != Range::State::live) return false;
-    if (block->users == Range::Users::own_stream && block->lane->stream && !is_unusual_ && !block->region &&
-        !block->sleeps_alone && block->is_awake() &&
+    if (block->users == Range::Users::own_stream && block->lane->stream && !is_unusual_ &&
+        block->is_plain() &&
         (is_own || main_.arena.is_current(block, key) || main_.arena.is_own_stream(block, {key})))
         [[likely]] {
       budget_.ledger.remove(block->owner, block->size);

@@ -82,11 +82,12 @@ struct Range {
   bool subdivided = false;
   Users users = Users::own_stream;
   // The rest is only for what is in the block table.
+  alignas(4) uint16_t region = 0;  // so that one instruction tests these three
   Rest rest = Rest::awake;
-  uint16_t region = 0;
   bool sleeps_alone = false;          // and not with the process. It stays set if mere use wakes the block
   uint32_t used_at = 0, used_by = 0;  // the last launch that named it, and that one's kernel
 
+  bool is_plain() const { return !region && rest == Rest::awake && !sleeps_alone; }
   bool is_awake() const { return rest == Rest::awake; }
   Address end() const { return start + size; }
 };
