@@ -15,4 +15,15 @@ inline int64_t coarse_nanoseconds() {
   return now.tv_sec * kNanosecondsInASecond + now.tv_nsec;
 }
 
+// At a steady rate that is not known here, with no call.
+inline uint64_t processor_ticks() {
+#if defined(__aarch64__)
+  uint64_t ticks;
+  asm volatile("mrs %0, cntvct_el0" : "=r"(ticks));
+  return ticks;
+#else
+  return __builtin_ia32_rdtsc();
+#endif
+}
+
 }  // namespace vrampool::core

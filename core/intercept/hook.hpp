@@ -49,13 +49,20 @@ struct Hook {
 };
 using Hooks = std::vector<Hook>;
 
+// What a call can do in the place of its hook, if `enter` says so. It must be one that can be made again when
+// it has run out of memory.
+struct NoShortcut {
+  static bool enter() { return false; }
+  static void leave() {}
+};
+
 // A hook serves several of the driver's functions. Each needs a stub of its own, since nothing else tells the
 // hook where the call was going.
-template <auto hook, size_t kStubs>
+template <auto hook, size_t kStubs, class Shortcut>
 class Stubs;
 
-template <class... Arguments, CUresult (*hook)(Call&, Arguments...), size_t kStubs>
-class Stubs<hook, kStubs> {
+template <class... Arguments, CUresult (*hook)(Call&, Arguments...), size_t kStubs, class Shortcut>
+class Stubs<hook, kStubs, Shortcut> {
  public:
   static void* bind(void* const* slot, bool is_per_thread) {
     static constexpr auto stubs = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
@@ -73,18 +80,25 @@ class Stubs<hook, kStubs> {
     bool is_per_thread;
   };
 
+  [[gnu::always_inline]] static CUresult call_driver(const Target& target, Arguments... arguments) {
+    void* real = __atomic_load_n(target.slot.load(std::memory_order_acquire), __ATOMIC_RELAXED);
+    return reinterpret_cast<CUresult (*)(Arguments...)>(real)(arguments...);
+  }
+
   template <size_t kIndex>
   static CUresult stub(Arguments... arguments) {
+    if (Shortcut::enter()) {
+      CUresult result = call_driver(targets_[kIndex], arguments...);
+      Shortcut::leave();
+      if (result != CUDA_ERROR_OUT_OF_MEMORY) [[likely]]
+        return result;
+    }
     return run(targets_[kIndex], __builtin_return_address(0), arguments...);
   }
 
   // Whatever fails on our side, the driver has the last word.
   [[gnu::noinline]] static CUresult run(const Target& target, const void* caller, Arguments... arguments) {
-    void* const* slot = target.slot.load(std::memory_order_acquire);
-    auto pass_on = [&] {
-      void* real = __atomic_load_n(slot, __ATOMIC_RELAXED);
-      return reinterpret_cast<CUresult (*)(Arguments...)>(real)(arguments...);
-    };
+    auto pass_on = [&] { return call_driver(target, arguments...); };
     if (OwnCall::is_under_way() || process.is_forked()) return pass_on();
     Call call(target.is_per_thread, caller, pass_on);
     try {
@@ -98,8 +112,8 @@ class Stubs<hook, kStubs> {
   static inline Target targets_[kStubs] = {};
 };
 
-template <auto hook, size_t kStubs = 8>
-constexpr auto to = Stubs<hook, kStubs>::bind;
+template <auto hook, size_t kStubs = 8, class Shortcut = NoShortcut>
+constexpr auto to = Stubs<hook, kStubs, Shortcut>::bind;
 
 // The driver's own functions, past the hooks.
 inline const CudaLibrary& cu() { return CudaLibrary::instance(); }

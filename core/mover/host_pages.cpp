@@ -13,7 +13,7 @@ StorePtr HostPages::take(size_t size, size_t most) {
     most = std::min(most, peak_in_use_ + peak_in_use_ / 4);
     release_down_to(most - std::min(most, size));
     std::list<Store> fresh(1);
-    auto make_one = [&] { fresh.front() = make(size, lock); };
+    auto make_one = [&] { fresh.front() = make(size); };
     if (!fits(make_one)) release_down_to(0), make_one();
     spares.splice(spares.end(), fresh);
     held_ += size;
@@ -29,25 +29,20 @@ StorePtr HostPages::take(size_t size, size_t most) {
           }};
 }
 
-// It has addresses of its own too, so that a copy need not wait for a block's. Other threads may make theirs
-// meanwhile.
-Store HostPages::make(size_t size, std::unique_lock<std::mutex>& lock) {
+// It has addresses of its own too, so that a copy need not wait for a block's.
+Store HostPages::make(size_t size) {
   chores_.prepare(3);
-  CountedDriver driver(driver_.uncounted());
-  Store page{driver.uncounted().reserve_addresses(size, kPageSize), std::nullopt};
+  Store page{driver_.uncounted().reserve_addresses(size, kPageSize), std::nullopt};
   bool is_mapped = false;
-  lock.unlock();
   try {
-    page.handle = driver->create_host_page(device_, size);
-    driver->map(page.start, size, *page.handle);
+    page.handle = driver_->create_host_page(device_, size);
+    driver_->map(page.start, size, *page.handle);
     is_mapped = true;
-    driver->open(page.start, size, {&device_, 1});
+    driver_->open(page.start, size, {&device_, 1});
   } catch (...) {
-    lock.lock();
     release(page, size, is_mapped);
     throw;
   }
-  lock.lock();
   return page;
 }
 

@@ -24,7 +24,7 @@ class HostPages {
   size_t spare() const { return held_ - std::min<size_t>(held_, in_use_); }
 
  private:
-  Store make(size_t size, std::unique_lock<std::mutex>& lock);
+  Store make(size_t size);
   void release_down_to(size_t bytes);
   void release(const Store& page, size_t size, bool is_mapped);
 

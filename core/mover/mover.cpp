@@ -218,6 +218,12 @@ void Mover::release_unused(Pool& pool, size_t bytes, const std::function<bool(He
   });
 }
 
+void Mover::drop_idle_aliases(const std::function<bool(Heap&)>& is_wanted) {
+  for_each_heap([&](Pool&, Heap& heap) {
+    if (is_wanted(heap)) heap.arena.pages()->aliases().evict_all(heap.fences.finished());
+  });
+}
+
 void Mover::count_as(BlockAt block, Range::Rest rest) {
   has_changed_ = true;
   if (rest == Range::Rest::discarded && block.pool->guards_)

@@ -88,6 +88,8 @@ class Mover {
   bool is_still() const { return is_still_; }
   // Clean pages, to about so many bytes.
   void release_unused(Pool& pool, size_t bytes, const std::function<bool(Heap&)>& is_wanted = nullptr);
+  // For heaps that are to be emptied: that is quicker than taking their pages out a batch at a time.
+  void drop_idle_aliases(const std::function<bool(Heap&)>& is_wanted);
 
   // Leaving the card, at a standstill. Unless `commit` has been called, a failure has changed nothing.
 

@@ -60,11 +60,14 @@ struct Batch {
 
   void vacate(const Changes& changes) {
     // Host pages are slow to map, and need not be where no block has them.
-    supply().aliases().evict_all(heap->fences.finished());
-    supply().pages().vacate(changes, [&](auto runs) { return supply().aliases().images_of(runs); });
+    std::vector<Span> runs;
+    for (const PageAt& page : pages) add_to_runs(runs, page.span);
+    supply().aliases().forget_where_idle(runs, heap->fences.finished());
+    supply().pages().vacate(changes, images());
   }
-  void refill(const Changes& changes) {
-    supply().pages().refill(changes, [&](auto runs) { return supply().aliases().images_of(runs); });
+  void refill(const Changes& changes) { supply().pages().refill(changes, images()); }
+  Pages::FindImages images() {
+    return [this](auto runs) { return supply().aliases().images_of(runs); };
   }
   PageSupply& supply() { return *heap->arena.pages(); }
 };

@@ -254,6 +254,13 @@ void Aliases::forget(const Holes& pages) {
   for (auto entry = by_address_.begin(); entry != by_address_.end();) forget(entry++->second, pages);
 }
 
+void Aliases::forget_where_idle(std::span<const Span> runs, Epoch finished) {
+  Holes pages;
+  for (Span run : runs) pages.push_back({run, nullptr});
+  for (auto next = idle_.begin(); next != idle_.end();)
+    if (Entry alias = next++; alias->last_free <= finished) forget(alias, pages);
+}
+
 void Aliases::forget(Entry alias, const Holes& pages) {
   auto first_within = [&](const Piece& piece) {
     auto run = std::upper_bound(pages.begin(), pages.end(), piece.home.start,

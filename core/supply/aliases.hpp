@@ -38,6 +38,8 @@ class Aliases {
   void release_holds(Epoch now);
   // Queues the unmapping of these clean pages wherever an alias has them.
   void forget(const Holes& pages);
+  // The same for any pages, in the aliases that no block and no unfinished work can touch.
+  void forget_where_idle(std::span<const Span> runs, Epoch finished);
   // Wherever an alias has any of these runs of pages, which are in order.
   std::vector<Pages::Image> images_of(std::span<const Span> runs) const;
   void reopen();

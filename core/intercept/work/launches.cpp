@@ -12,6 +12,24 @@ namespace {
 
 std::atomic<uint64_t> launches = 0;
 
+// Only tests read it, so a count that two threads share is better than a locked instruction.
+void count_launch() {
+  launches.store(launches.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+}
+
+// Nearly every launch has only to pass the gate. After the driver's own code, each further call would cost
+// some 20 ns in wrong predictions, so this makes none.
+struct PlainLaunch {
+  [[gnu::always_inline]] static bool enter() {
+    Gate& gate = process.residency.gate;
+    if (!gate.try_enter_unlisted()) return false;
+    if (!process.residency.has_any_to_heed() && !process.work_log.is_kept()) [[likely]]
+      return count_launch(), true;
+    return gate.leave_unlisted(), false;
+  }
+  [[gnu::always_inline]] static void leave() { process.residency.gate.leave_unlisted(); }
+};
+
 // A posted receive may end only after this thread has gone on. So the log leaves it out, unless it is seen to
 // use memory that the log is kept for.
 [[gnu::cold]] bool leaves_log_out(const Call& call, Stream stream, void** extra) {
@@ -23,8 +41,7 @@ std::atomic<uint64_t> launches = 0;
 
 template <class Name>
 CUresult launch_on(Call& call, CUstream handle, void** extra, Name name) {
-  // Only tests read it, so a count that two threads share is better than a locked instruction.
-  launches.store(launches.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  count_launch();
   Stream stream = call.stream(handle);
   // A launch has done nothing when it runs out of memory.
   auto pass_on = [&] { return pass_on_with_room(call, Kind::device, kAnyDevice, 0); };
@@ -81,10 +98,10 @@ CUresult refuse_work(const std::exception& cause) noexcept {
 }
 
 Hooks launch_hooks() {
-  return {{"cuLaunchKernel", to<launch>},
-          {"cuLaunchKernelEx", to<launch_configured>},
-          {"cuLaunchCooperativeKernel", to<launch_cooperative>},
-          {"cuGraphLaunch", to<launch_graph>},
+  return {{"cuLaunchKernel", to<launch, 4, PlainLaunch>},
+          {"cuLaunchKernelEx", to<launch_configured, 4, PlainLaunch>},
+          {"cuLaunchCooperativeKernel", to<launch_cooperative, 4, PlainLaunch>},
+          {"cuGraphLaunch", to<launch_graph, 4, PlainLaunch>},
           {"cuModuleUnload", to<unload>},
           {"cuLibraryUnload", to<unload>}};
 }

@@ -3,7 +3,6 @@
 #include <bitset>
 #include <set>
 
-#include "base/parallel.hpp"
 #include "mover/policies/sleeper.hpp"
 #include "pool/messages.hpp"
 
@@ -22,8 +21,6 @@ struct Departure {
   Blocks blocks;
   PageList kept, blank;  // pages with no block left awake
   Sleeper::Stayed stayed;
-
-  bool has_heap(const Heap& heap) const { return heaps[heap.number]; }
 };
 
 Departure plan_departure(const Mover& mover, const SleepOrder& order) {
@@ -77,7 +74,7 @@ auto Sleeper::sleep(const SleepOrder& order, const Backups& backups) -> Stayed {
     pool.settle_loans();
   });
   bool is_by_name = !order.regions.empty();
-  if (is_by_name) make_host_pages_ahead(order, backups.threads);
+  if (is_by_name) make_host_pages_ahead(order);
 
   Stayed stayed;
   const char* obstacle = at_standstill(residency_, after(order.timeout), order.heed_signals, [&] {
@@ -92,6 +89,8 @@ auto Sleeper::sleep(const SleepOrder& order, const Backups& backups) -> Stayed {
         only(plan.kept, [&](const PageAt& page) { return is_by_name && page.record->is_stored(); });
     mover.require_room_on_host(bytes_of(leaving) + bytes_of(stored),
                                is_by_name ? mover.spare_host_pages() : backups.pinned.unused());
+    auto is_emptied = [&](Heap& heap) { return plan.heaps[heap.number]; };
+    mover.drop_idle_aliases(is_emptied);
     mover.move_in({.to_card = {}, .to_host = stored, .without_room = {}});
     mover.move_out(leaving, Mover::As::asleep, is_by_name ? nullptr : &backups, [&] {
       for (BlockAt block : plan.blocks) {
@@ -106,8 +105,7 @@ auto Sleeper::sleep(const SleepOrder& order, const Backups& backups) -> Stayed {
     mover.set_asleep(plan.kept, true);
     mover.make_blank(
         only(plan.blank, [](const PageAt& page) { return page.record->handle || page.record->store; }));
-    for (Pool* pool : mover.pools())
-      mover.release_unused(*pool, SIZE_MAX, [&](Heap& heap) { return plan.has_heap(heap); });
+    for (Pool* pool : mover.pools()) mover.release_unused(*pool, SIZE_MAX, is_emptied);
     stayed = std::move(plan.stayed);
   });
   if (obstacle) give_up(obstacle + std::string(" at the end of the timeout"));
@@ -115,21 +113,21 @@ auto Sleeper::sleep(const SleepOrder& order, const Backups& backups) -> Stayed {
   return stayed;
 }
 
-// That takes most of a first sleep, and other threads can work meanwhile.
-void Sleeper::make_host_pages_ahead(const SleepOrder& order, size_t threads) {
+// That takes most of a first sleep, and other threads can work meanwhile. The last few are left to be made
+// while the others are being filled, which takes as long.
+void Sleeper::make_host_pages_ahead(const SleepOrder& order) {
   PageList pages;
   {
     Mover mover(residency_);
     pages = only(plan_departure(mover, order).kept, is_on_card);
     mover.require_room_on_host(bytes_of(pages), mover.spare_host_pages());
-    if (bytes_of(pages) <= mover.spare_host_pages()) threads = 1;
   }
-  std::vector<StorePtr> made(pages.size());
-  in_parallel(pages.size(), threads, [&](size_t index) {
-    const PoolSetting& setting = pages[index].pool->setting();
-    DeviceScope scope(setting.driver, setting.device);
-    made[index] = residency_.host_pages_of(*pages[index].pool).take(pages[index].span.size);
-  });
+  std::vector<StorePtr> made;
+  size_t left = bytes_of(pages), for_later = left / 11;
+  for (auto page = pages.begin(); left > for_later; left -= page++->span.size) {
+    DeviceScope scope(page->pool->setting().driver, page->pool->setting().device);
+    made.push_back(residency_.host_pages_of(*page->pool).take(page->span.size));
+  }
 }
 
 // A stale argument can wake a block, and that must not cost a program the room that its sleep had made.

@@ -64,7 +64,7 @@ class Sleeper {
     bool is_only_a_standstill = false;
   };
 
-  void make_host_pages_ahead(const SleepOrder& order, size_t threads);
+  void make_host_pages_ahead(const SleepOrder& order);
   void wake(const WakeOrder& order, bool then_enter);
   Appeals take_turns() const;
   // None once it has woken. Only the last try throws for lack of room.
