@@ -53,7 +53,7 @@ typedef struct vrampool_statistics {
   uint64_t peak_reserved;
   uint64_t peak_in_use;
   uint64_t driver_calls;
-  uint64_t asleep;   /* in live blocks that are off the card, and so neither in use nor reserved */
+  uint64_t asleep;   /* in live blocks that sleep, and so are neither in use nor reserved */
   uint64_t overflow; /* the part of reserved that lies in host memory */
 } vrampool_statistics;
 
