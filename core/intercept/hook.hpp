@@ -87,13 +87,13 @@ class Stubs<hook, kStubs, Shortcut> {
 
   template <size_t kIndex>
   static CUresult stub(Arguments... arguments) {
-    if (Shortcut::enter()) {
-      CUresult result = call_driver(targets_[kIndex], arguments...);
-      Shortcut::leave();
-      if (result != CUDA_ERROR_OUT_OF_MEMORY) [[likely]]
-        return result;
-    }
-    return run(targets_[kIndex], __builtin_return_address(0), arguments...);
+    if (!Shortcut::enter()) return run(targets_[kIndex], __builtin_return_address(0), arguments...);
+    CUresult result = call_driver(targets_[kIndex], arguments...);
+    Shortcut::leave();
+    if (result != CUDA_ERROR_OUT_OF_MEMORY) [[likely]]
+      return result;
+    CUresult second = run(targets_[kIndex], __builtin_return_address(0), arguments...);
+    return second == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED ? result : second;  // by the first try
   }
 
   // Whatever fails on our side, the driver has the last word.

@@ -266,7 +266,8 @@ auto Mover::plan_return(const PageList& pages, bool may_use_card) const -> Plan 
 
 bool Mover::has_room_for(const Plan& plan, bool may_overflow, const PageList& excused) const {
   return std::ranges::all_of(plan.without_room, [&](const auto& lack) {
-    return may_overflow && lack.second <= lack.first->budget_.host_room() + bytes_of(excused, lack.first);
+    return may_overflow &&
+           lack.second <= std::max(lack.first->budget_.host_room(), bytes_of(excused, lack.first));
   });
 }
 

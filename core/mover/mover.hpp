@@ -61,6 +61,9 @@ class Mover {
   bool is_to_heed(Address address) const;
   // Null if it may move.
   const char* reason_to_stay(BlockAt block) const { return block.pool->loans_.reason_to_stay(block.range); }
+  bool is_of_a_live_graph(BlockAt block) const {
+    return block.pool->heap_of(block.range).arena.has_live_graph(*block.range->lane);
+  }
   PageList pages_of(const Blocks& blocks) const;
   // Those with free bytes that a graph may still touch.
   PageList pages_of_graphs(const std::function<bool(RegionId)>& is_wanted) const;

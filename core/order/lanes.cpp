@@ -151,6 +151,12 @@ bool Lanes::any_graph_is_alive() const {
                              [](const HeldLane& held) { return !std::ranges::all_of(held.graphs, is_gone); });
 }
 
+bool Lanes::has_live_graph(const Lane& lane) const {
+  return lane.held && std::ranges::any_of(held_, [&](const HeldLane& held) {
+           return &held.lane == &lane && !std::ranges::all_of(held.graphs, is_gone);
+         });
+}
+
 void Lanes::sweep() {
   unlink_empty();
   std::erase_if(streams_,

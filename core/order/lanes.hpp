@@ -51,6 +51,7 @@ class Lanes {
   bool has_unfenced(const Lane& taker, Epoch now);
   size_t held_bytes() const;
   bool any_graph_is_alive() const;
+  bool has_live_graph(const Lane& lane) const;
   size_t pending() { return awaiting_fence(space_.clean) + held_bytes(); }
 
   template <class Visit>

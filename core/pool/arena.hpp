@@ -98,6 +98,7 @@ class Arena {
   // Null on slabs, and before the first use.
   PageSupply* pages() { return setting_.maps_pages ? static_cast<PageSupply*>(supply_.get()) : nullptr; }
   Pages::Bytes page_bytes() { return pages() ? pages()->pages().bytes() : Pages::Bytes{}; }
+  bool has_live_graph(const Lane& lane) const { return lanes_.has_live_graph(lane); }
   void for_each_held_lane(const auto& visit) const { lanes_.for_each_held(visit); }
   // Of the pages that it touches.
   size_t asleep_under(const Range& block);

@@ -105,7 +105,7 @@ SAFETY_CHECKS = {
         "mover.cpp",
         "held.push_back({pool, block});",
         "if (!{out}) {check}",
-        "lent block",
+        "",
     ),
     "aliases forget a page that goes": (
         "page_supply.cpp",

@@ -1,5 +1,6 @@
 """Blocks follow the work that names them, and all others stay reachable."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,9 @@ SIZE = 8 * MIB
 @pytest.fixture
 def pool(pool):
     pool.limit, pool.overflow = 8 * SIZE, 32 * SIZE
-    return pool
+    yield pool
+    gc.collect()
+    pool.overflow = None
 
 
 def zeros(pool, stream, count):
@@ -133,6 +136,18 @@ def test_nothing_makes_way_for_a_block_that_could_not_come_anyway(pool):
     others, moved = zeros(pool, stream, 8), vrampool.stats().paged_out
     stream.add_one(weights, size=1)
     assert (vrampool.stats().paged_out, pool.in_use) == (moved, len(others) * SIZE)
+
+
+def test_a_wake_does_not_pass_the_overflow(pool):
+    pool.overflow = 4 * SIZE
+    buffers = zeros(pool, Stream(), 12)
+    vrampool.sleep()
+    pool.limit = 4 * SIZE
+    with pytest.raises(vrampool.OutOfMemoryError):
+        vrampool.wake()
+    pool.limit = 8 * SIZE
+    assert vrampool.wake().overflow == 4 * SIZE
+    assert all(holds_only(buffer, 0) for buffer in buffers)
 
 
 def test_with_host_memory_used_up_too_a_request_fails_and_the_program_goes_on(pool):

@@ -70,16 +70,34 @@ def test_a_full_card_serves_a_small_block_from_a_gap_in_a_page_that_sleeps(pool)
         assert vrampool.stats().asleep == sum(buffer.nbytes for buffer in asleep)
 
 
-def test_a_process_wakes_with_what_lay_in_host_memory_before_it_slept(pool):
+@pytest.mark.parametrize("discarded", [[], ["cache"]])
+def test_a_process_wakes_with_what_lay_in_host_memory_before_it_slept(pool, discarded):
     pool.limit, stream = 8 * SIZE, Stream()
     with vrampool.region("cache"):
         cache = pool.allocate(6 * SIZE, stream)
     vrampool.sleep("cache", discard="cache")
     other = pool.allocate(6 * SIZE, stream)
     stream.fill(other, 1), stream.add_one(cache)
-    assert vrampool.sleep().reserved == 0
+    assert vrampool.sleep(discard=discarded).reserved == 0
     assert holds_only(other, 1)
-    assert holds_only(cache, 1)
+    assert holds_only(cache, 0 if discarded else 1)
+
+
+def test_a_dead_graphs_blocks_are_discarded_with_no_backup(pool):
+    graph, kept = capture(pool, Stream(), "model", SIZE, 2)
+    simulator.destroy_graph(graph)
+    assert vrampool.sleep("model", discard="model").asleep == len(kept) * SIZE
+    assert vrampool.stats("pinned").outside == {}
+
+
+def test_a_region_of_a_process_that_sleeps_takes_host_pages_for_itself_alone(pool):
+    buffers = []
+    for name, size in zip(sharing_pages(), (SIZE, 8 * SIZE), strict=True):
+        with vrampool.region(name):
+            buffers.append(pool.allocate(size))
+    vrampool.pool("pinned").limit = 9 * SIZE
+    vrampool.sleep(), vrampool.sleep("0")
+    assert vrampool.stats("pinned").outside == {"host pages": SIZE}
 
 
 def test_neither_a_discarded_block_nor_a_variable_passes_the_pinned_limit(pool):

@@ -127,7 +127,12 @@ void Pager::wake_named(const Names& names) {
       mover.require_room_on_host(bytes_of(plan.to_host), mover.spare_host_pages());
     mover.move_in(plan);
   };
-  if (!fits([&] { map(true); })) map(false);
+  try {
+    if (!fits([&] { map(true); })) map(false);
+  } catch (const Error& error) {
+    throw Error(error.status,
+                std::string("it names a discarded block that the card has no room for: ") + error.what());
+  }
   mover.wake(pages, blocks);
 }
 
@@ -148,8 +153,7 @@ bool Pager::admit(Pool& pool, Range& range) {
   make_room(mover, pages, is_still, pages);
   Mover::Plan plan = mover.plan_return(pages);
   // A gap between blocks that sleep is better than a failure, since the card may have no other.
-  PageList shared = without(off_card(pages), mover.own_pages(block));
-  if (mover.budget_of(pool).overflow_limit > 0) shared = only(shared, is_on_host);
+  PageList shared = only(without(pages, mover.own_pages(block)), is_on_host);
   if (!mover.has_room_for(plan, true, shared)) return false;
   mover.move_in(plan);
   mover.wake(pages, {});

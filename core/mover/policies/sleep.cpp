@@ -20,6 +20,7 @@ struct Departure {
   std::bitset<Heap::kForRegions + 1> heaps;
   Blocks blocks;
   PageList kept, blank;  // pages with no block left awake
+  PageList chosen;       // those of the blocks and graphs of the regions that were named
   Sleeper::Stayed stayed;
 };
 
@@ -42,14 +43,16 @@ Departure plan_departure(const Mover& mover, const SleepOrder& order) {
     bool leaves = is_chosen && !reason;
     if (leaves) plan.blocks.push_back(block);
     // A graph may use the bytes of its own blocks for others too, and after their free, without naming them.
-    bool is_lost = !range.lane->held &&
+    bool is_lost = !mover.is_of_a_live_graph(block) &&
                    (range.rest == Rest::discarded || (leaves && has(order.discarded, range.region)));
     (range.is_awake() && !leaves ? staying : is_lost ? discarded : kept).push_back(block);
   }
   PageList spared = either(mover.pages_of(staying), mover.immovable_pages());
   PageList unneeded = without(mover.pages_of(discarded), spared);
   PageList of_graphs = mover.pages_of_graphs([](RegionId) { return true; });
-  plan.kept = without(either(mover.pages_of(kept), mover.pages_of_graphs(is_named)), spared);
+  PageList of_named_graphs = mover.pages_of_graphs(is_named);
+  plan.kept = without(either(mover.pages_of(kept), of_named_graphs), spared);
+  if (!order.regions.empty()) plan.chosen = either(mover.pages_of(plan.blocks), of_named_graphs);
   plan.blank = without(unneeded, either(plan.kept, of_graphs));
   plan.kept = either(plan.kept, without(unneeded, plan.blank));
   return plan;
@@ -86,8 +89,8 @@ auto Sleeper::sleep(const SleepOrder& order, const Backups& backups) -> Stayed {
     PageList leaving = only(plan.kept, is_on_card);
     // While the process sleeps, they lie in backups, where its next work could not leave them.
     PageList stored =
-        only(plan.kept, [&](const PageAt& page) { return is_by_name && page.record->is_stored(); });
-    mover.require_room_on_host(bytes_of(leaving) + bytes_of(stored),
+        only(without(plan.chosen, plan.blank), [](const PageAt& page) { return page.record->is_stored(); });
+    mover.require_room_on_host(bytes_of(leaving),
                                is_by_name ? mover.spare_host_pages() : backups.pinned.unused());
     auto is_emptied = [&](Heap& heap) { return plan.heaps[heap.number]; };
     mover.drop_idle_aliases(is_emptied);
@@ -95,10 +98,11 @@ auto Sleeper::sleep(const SleepOrder& order, const Backups& backups) -> Stayed {
     mover.move_out(leaving, Mover::As::asleep, is_by_name ? nullptr : &backups, [&] {
       for (BlockAt block : plan.blocks) {
         Range& range = *block.range;
-        range.sleeps_alone = is_by_name || (range.sleeps_alone && !range.is_awake());
-        mover.count_as(block, has(order.discarded, range.region) || range.rest == Rest::discarded
-                                  ? Rest::discarded
-                                  : Rest::asleep);
+        bool is_lost = has(order.discarded, range.region) || range.rest == Rest::discarded;
+        // One that had no room on the card could keep the process from waking, so it waits for its use.
+        bool waits = is_lost && range.is_awake() && !off_card(mover.pages_of({block})).empty();
+        range.sleeps_alone = is_by_name || waits || (range.sleeps_alone && !range.is_awake());
+        mover.count_as(block, is_lost ? Rest::discarded : Rest::asleep);
       }
       if (!is_by_name) mover.set_process_asleep(true);
     });
