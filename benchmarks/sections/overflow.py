@@ -31,11 +31,12 @@ def run_twice(limit: int | None) -> tuple[list[float], list[float], int]:
     pool, seconds, checksums = vrampool.pool(), [], []
     pool.free_unused()
     pool.limit, pool.overflow = limit, limit and limit // 2
+    paged_before = pool.stats().paged_in
     for _ in range(2):
         began = time.perf_counter()
         checksums.append(workloads.gpt2_varlen())
         seconds.append(time.perf_counter() - began)
-    return seconds, checksums, pool.stats().overflow
+    return seconds, checksums, pool.stats().paged_in - paged_before
 
 
 def run(options: Namespace, report: Report) -> None:
@@ -45,10 +46,10 @@ def run(options: Namespace, report: Report) -> None:
         peak = worker.receive(START_SECONDS)
         unlimited, expected, _ = worker.call(run_twice, None)
         table = Table(
-            {"limit": 20, "GiB in host": 0, "first run": 0, "second run": 0, "checksum": 9, "target": 14}
+            {"limit": 20, "GiB paged in": 0, "first run": 0, "second run": 0, "checksum": 9, "target": 14}
         )
         for share, target in TARGETS.items():
-            seconds, checksums, in_host = worker.call(run_twice, int(share * peak))
+            seconds, checksums, paged_in = worker.call(run_twice, int(share * peak))
             report.record(
                 share=share, seconds=seconds, unlimited=unlimited, checksums=[*expected, *checksums]
             )
@@ -56,7 +57,7 @@ def run(options: Namespace, report: Report) -> None:
             difference = max(abs(checksum / expected[0] - 1) for checksum in checksums)
             verdict = f"<= {target} {report.verdict(max(ratios) <= target)}" if target else ""
             cells = (
-                f"{in_host / GIB:.2f}",
+                f"{paged_in / GIB:.2f}",
                 *(f"{ratio:.2f}" for ratio in ratios),
                 f"{difference:.1e}",
                 verdict,
