@@ -24,7 +24,7 @@ void queue(Stream stream, const Names& named, Call call) {
   Work awake;
   process.pager.prepare_for([&](Names& names) {
     names.kernel = named.kernel, names.is_graph = named.is_graph;
-    for (Address word : process.is_watched() ? named.words : std::vector<Address>()) names.add(word);
+    if (process.is_watched()) names.add_all(named.words);
   });
   call();
   if (process.work_log.is_kept()) process.work_log.note(stream);

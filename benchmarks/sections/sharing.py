@@ -2,8 +2,8 @@
 
 The receiver reads an element of each tensor, drops them and answers. Weights are the 288 tensors of a 7B
 model, 12 GiB, in one message: "first" is the first send, and "again" the least of three more. The pool then
-sleeps, wakes, and sends them once more. Small tensors
-have 1 KiB, and each is made, sent and answered before the next; the figure is the least of three rounds.
+sleeps, wakes, and sends them once more. Small tensors have 1 KiB, and each is made, sent and answered before
+the next; the figure is the least of three rounds.
 """
 
 import time

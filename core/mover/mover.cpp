@@ -177,10 +177,12 @@ void Mover::require_room_on_host(size_t bytes, size_t at_hand) const {
   size_t in_pages = 0;
   for (Pool* pool : pools_) in_pages += residency_.host_pages_of(*pool).in_use();
   in_pages -= std::min(in_pages, sum_of(&Ledger::overflow));
-  if (size_t room = bytes ? residency_.pinned_room() : 0; bytes > room - std::min(room, in_pages))
+  size_t may_pin = bytes ? residency_.pinned_room() : 0;
+  may_pin -= std::min(may_pin, in_pages);
+  if (bytes > may_pin)
     throw Error(VRAMPOOL_OUT_OF_MEMORY,
                 "out of memory: it needs a backup of " + format_size(bytes) + ", and only " +
-                    format_size(room - std::min(room, in_pages)) +
+                    format_size(may_pin) +
                     " more may be pinned. Discard a region, or raise the limit with VRAMPOOL_PINNED_LIMIT");
   // Locked pages can't be paged out, so the kernel would end some process instead.
   size_t fresh = bytes - std::min(bytes, at_hand);

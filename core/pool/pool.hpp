@@ -172,7 +172,8 @@ class Pool {
   void check_guards(Address start);
   void release_off_card(Heap& heap) noexcept;
   void as_work(const std::function<void()>& action) {
-    setting_.keeper&& setting_.is_device_memory() ? setting_.keeper->as_work(action) : action();
+    if (!setting_.keeper || !setting_.is_device_memory()) return action();
+    setting_.keeper->as_work(action);
   }
 
   // remedies.cpp

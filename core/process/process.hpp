@@ -168,8 +168,7 @@ extern Process& process;
 struct Work : WorkScope {
   Work() : WorkScope(process.residency, process.sleeper) {}
   explicit Work(std::initializer_list<Address> named) : Work() {
-    process.pager.prepare_for(
-        [&](Names& names) { names.scan(named.begin(), named.size() * sizeof(Address)); });
+    process.pager.prepare_for([&](Names& names) { names.add_all(named); });
   }
 };
 

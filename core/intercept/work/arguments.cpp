@@ -30,8 +30,10 @@ std::span<const Address> arguments_in(void** extra) {
 
 void name_arguments(Names& names, CUfunction function, void** arguments, void** extra) {
   names.kernel = reinterpret_cast<uintptr_t>(function);
-  if (!arguments || !function)
-    return names.scan(arguments_in(extra).data(), arguments_in(extra).size_bytes());
+  if (!arguments || !function) {
+    std::span buffer = arguments_in(extra);  // the caller's, which may be unaligned
+    return names.scan(buffer.data(), buffer.size_bytes());
+  }
   // Never destroyed, since launches still arrive while a process exits.
   static std::mutex mutex;
   static auto& known = *new std::unordered_map<CUfunction, std::vector<size_t>>;

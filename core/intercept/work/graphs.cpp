@@ -104,7 +104,7 @@ CUresult read_into(Call& call, const CUgraphExec* made, CUgraph source) {
   if (!are_worth_reading()) return prepare(call, names_nothing);
   Graph graph = read(source);
   CUresult result = prepare(call, [&](Names& names) {
-    for (const auto& [node, words] : graph.by_node) names.scan(words.data(), words.size() * sizeof(Address));
+    for (const auto& [node, words] : graph.by_node) names.add_all(words);
   });
   if (result == CUDA_SUCCESS) (void(std::lock_guard(graphs_mutex)), graphs[*made] = std::move(graph));
   return result;
@@ -123,8 +123,7 @@ CUresult set_node(Call& call, CUgraphExec graph, CUgraphNode node, const Paramet
   if (!parameters || !are_worth_reading()) return prepare(call, names_nothing);
   Names own;
   name_parameters(own, parameters);
-  CUresult result =
-      prepare(call, [&](Names& names) { names.scan(own.words.data(), own.words.size() * sizeof(Address)); });
+  CUresult result = prepare(call, [&](Names& names) { names.add_all(own.words); });
   if (std::lock_guard lock(graphs_mutex); result == CUDA_SUCCESS) {
     graphs[graph].by_node[node] = std::move(own.words);
     graphs[graph].all.reset();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstring>
+#include <span>
 #include <vector>
 
 #include "space/ranges.hpp"
@@ -18,6 +19,9 @@ struct Names {
 
   void add(Address word) {
     if (word - heeded.start < heeded.size) words.push_back(word);
+  }
+  void add_all(std::span<const Address> more) {
+    for (Address word : more) add(word);
   }
   // A word at a time, since pointers sit inside structures.
   void scan(const void* bytes, size_t size) {
