@@ -69,38 +69,37 @@ class Stubs<hook, kStubs, Shortcut> {
       return std::array{stub<kIndex>...};
     }(std::make_index_sequence<kStubs>());
     if (bound_ == kStubs) refuse("the driver has more functions of one kind than vrampool has hooks for");
-    targets_[bound_].is_per_thread = is_per_thread;
-    targets_[bound_].slot = slot;
+    are_per_thread_[bound_] = is_per_thread;
+    slots_[bound_].store(slot, std::memory_order_release);
     return reinterpret_cast<void*>(stubs[bound_++]);
   }
 
  private:
-  struct Target {
-    std::atomic<void* const*> slot;
-    bool is_per_thread;
-  };
-
-  [[gnu::always_inline]] static CUresult call_driver(const Target& target, Arguments... arguments) {
-    void* real = __atomic_load_n(target.slot.load(std::memory_order_acquire), __ATOMIC_RELAXED);
-    return reinterpret_cast<CUresult (*)(Arguments...)>(real)(arguments...);
+  [[gnu::always_inline]] static CUresult call_driver(void* const* slot, Arguments... arguments) {
+    return reinterpret_cast<CUresult (*)(Arguments...)>(__atomic_load_n(slot, __ATOMIC_RELAXED))(
+        arguments...);
   }
 
   template <size_t kIndex>
   static CUresult stub(Arguments... arguments) {
-    if (!Shortcut::enter()) return run(targets_[kIndex], __builtin_return_address(0), arguments...);
-    CUresult result = call_driver(targets_[kIndex], arguments...);
+    // Before any other read: nothing else orders a thread that was already running after the watch's start.
+    void* const* slot = slots_[kIndex].load(std::memory_order_acquire);
+    if (!Shortcut::enter())
+      return run(slot, are_per_thread_[kIndex], __builtin_return_address(0), arguments...);
+    CUresult result = call_driver(slot, arguments...);
     Shortcut::leave();
     if (result != CUDA_ERROR_OUT_OF_MEMORY) [[likely]]
       return result;
-    CUresult second = run(targets_[kIndex], __builtin_return_address(0), arguments...);
+    CUresult second = run(slot, are_per_thread_[kIndex], __builtin_return_address(0), arguments...);
     return second == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED ? result : second;  // by the first try
   }
 
   // Whatever fails on our side, the driver has the last word.
-  [[gnu::noinline]] static CUresult run(const Target& target, const void* caller, Arguments... arguments) {
-    auto pass_on = [&] { return call_driver(target, arguments...); };
+  [[gnu::noinline]] static CUresult run(void* const* slot, bool is_per_thread, const void* caller,
+                                        Arguments... arguments) {
+    auto pass_on = [&] { return call_driver(slot, arguments...); };
     if (OwnCall::is_under_way() || process.is_forked()) return pass_on();
-    Call call(target.is_per_thread, caller, pass_on);
+    Call call(is_per_thread, caller, pass_on);
     try {
       return hook(call, arguments...);
     } catch (const std::exception&) {
@@ -109,7 +108,8 @@ class Stubs<hook, kStubs, Shortcut> {
   }
 
   static inline size_t bound_ = 0;
-  static inline Target targets_[kStubs] = {};
+  static inline std::atomic<void* const*> slots_[kStubs] = {};
+  static inline bool are_per_thread_[kStubs] = {};
 };
 
 template <auto hook, size_t kStubs = 8, class Shortcut = NoShortcut>

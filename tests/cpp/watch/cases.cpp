@@ -3,6 +3,7 @@
 #include <thread>
 #include <vector>
 
+#include "late.hpp"
 #include "sleeping.hpp"
 #include "starting.hpp"
 
@@ -336,6 +337,7 @@ int main(int count, char** arguments) {
                    CASE(a_graph_with_no_room_runs_where_its_blocks_sleep),
                    CASE(a_provider_wakes_a_sleeper_and_a_tool_does_not),
                    CASE(a_late_start_beside_launches_can_sleep),
+                   CASE(calls_of_many_kinds_meet_a_late_start),
                    CASE(what_a_network_card_has_stays_through_a_sleep),
                    CASE(a_detached_context_is_left_alone)});
 }

@@ -170,40 +170,6 @@ inline void threads_work_while_another_sleeps() {
   for (std::thread& thread : threads) thread.join();
 }
 
-inline void a_late_start_beside_launches_can_sleep() {
-  SUCCEEDS(cuInit(0));
-  enter_primary();
-  Kernel kernel;
-  auto fill = std::make_unique<decltype(&cuMemsetD8Async)>();
-  SUCCEEDS(cuGetProcAddress("cuMemsetD8Async", reinterpret_cast<void**>(fill.get()), 12000, 0, nullptr));
-  std::atomic<int> launches = 0;
-  std::atomic<bool> has_started = false;
-  std::vector<std::thread> threads;
-  for (int thread = 0; thread < 4; ++thread)
-    threads.emplace_back([&] {
-      enter_primary();
-      CUstream stream = new_stream();
-      CUdeviceptr own = plain_block(4);
-      uint32_t value = 0;
-      do kernel.write(own, ++value, stream), ++launches;
-      while (!has_started);
-      CHECK(word_at(own, stream) == value);
-    });
-  while (launches < 100) std::this_thread::yield();
-  CUdeviceptr block = pool_block(8 * kMiB);
-  has_started = true;
-  for (std::thread& thread : threads) thread.join();
-
-  SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
-  CHECK(stats().reserved == 0);
-  SUCCEEDS((*fill)(block, 7, 4, nullptr));
-  CHECK(word_at(block) == 0x07070707);
-  // Nobody has asked for those to be pooled.
-  size_t before = outside();
-  ordered_block(kMiB, nullptr);
-  CHECK(stats().in_use == 8 * kMiB && outside() == before + kMiB);
-}
-
 inline uint64_t buffer_id(CUdeviceptr block) {
   uint64_t id = 0;
   SUCCEEDS(cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, block));
