@@ -54,10 +54,14 @@ Mover::~Mover() {
   for (Pool* pool : pools_) pool->lock_.unlock();
 }
 
+void Mover::recount() {
+  for (Pool* pool : pools_) pool->recount();
+}
+
 void Mover::publish() noexcept {
   Address lowest = UINTPTR_MAX, highest = 0;
   bool has_stored = false;
-  for (Pool* pool : pools_) pool->recount();
+  recount();
   for_each_heap([&](Pool& pool, Heap& heap) {
     has_stored |= heap.arena.page_bytes().stored > 0;
     // To choose what goes next, the pager must hear of all that is used.
@@ -193,7 +197,7 @@ void Mover::require_room_on_host(size_t bytes, size_t at_hand) const {
 }
 
 uint32_t Mover::note_launch() {
-  uint32_t number = pools_.front()->launches_ + 1;
+  uint32_t number = launches() + 1;
   for (Pool* pool : pools_) pool->launches_ = number;
   return number;
 }
@@ -205,7 +209,7 @@ void Mover::note_standstill() {
     heap.reclaimer.note_standstill();
     heap.arena.release_off_card();
   });
-  for (Pool* pool : pools_) pool->recount();
+  recount();
 }
 
 void Mover::release_unused(Pool& pool, size_t bytes, const std::function<bool(Heap&)>& is_wanted) {
@@ -236,7 +240,7 @@ void Mover::count_as(BlockAt block, Range::Rest rest) {
 void Mover::set_asleep(const PageList& pages, bool is_asleep) {
   has_changed_ = true;
   for (const PageAt& page : pages) page.heap->arena.pages()->pages().set_asleep(page.span.start, is_asleep);
-  for (Pool* pool : pools_) pool->recount();
+  recount();
 }
 
 void Mover::set_process_asleep(bool is_asleep) {

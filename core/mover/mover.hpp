@@ -81,6 +81,7 @@ class Mover {
   // For memory that is not overflow. What the host can spare counts too, less what is at hand.
   void require_room_on_host(size_t bytes, size_t at_hand) const;
   size_t spare_host_pages() const;
+  uint32_t launches() const { return pools_.front()->launches_; }
   // Counts a launch, and returns its number.
   uint32_t note_launch();
 
@@ -131,6 +132,7 @@ class Mover {
       pool->for_each_heap([&](Heap& heap) { heap.arena.pages() ? visit(*pool, heap) : void(); });
   }
   void fill_with_zeros(const Blocks& blocks);
+  void recount();
   void publish() noexcept;
 
   Residency& residency_;

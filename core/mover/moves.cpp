@@ -202,7 +202,7 @@ void Mover::move_in(const Plan& plan) {
   for (const Batch& batch : batches)
     for (const auto& [page, store] : batch.before)
       batch.pool->budget_.ledger.paged_in += store ? page.size : 0;
-  for (Pool* pool : pools_) pool->recount();
+  recount();
 }
 
 void Mover::map_where_they_lie(const PageList& pages) {

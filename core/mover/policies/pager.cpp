@@ -39,9 +39,9 @@ void Pager::prepare(const std::function<void(Names&)>& name, bool insists) {
   {
     Mover mover(residency_);  // if nothing is away any more, it tells the watch so
     Named named = find(mover, names);
-    now_ = mover.note_launch();
+    uint32_t now = mover.note_launch();
     for (BlockAt block : named.blocks) {
-      forecast_.note_use(*block.range, names.kernel, now_);
+      forecast_.note_use(*block.range, names.kernel, now);
       is_any_asleep |= !block.range->is_awake();
     }
     const Setback& setback = setbacks_[names.kernel != 0];
@@ -210,7 +210,7 @@ void Pager::make_room(Mover& mover, const PageList& wanted, bool may_evict, cons
 PageList Pager::coldest(const Mover& mover, Pool& pool, size_t bytes, const PageList& spared) const {
   std::map<PageAt, uint32_t> next_uses;
   for (BlockAt block : mover.blocks_where([&](BlockAt one) { return one.pool == &pool; })) {
-    uint32_t next = block.range->is_awake() ? forecast_.next_use(*block.range, now_) : UINT32_MAX;
+    uint32_t next = block.range->is_awake() ? forecast_.next_use(*block.range, mover.launches()) : UINT32_MAX;
     for (const PageAt& page : mover.pages_of({block}))
       if (is_on_card(page)) next_uses[page] = std::min(next_uses.try_emplace(page, next).first->second, next);
   }

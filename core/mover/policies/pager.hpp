@@ -59,7 +59,6 @@ class Pager final : public Keeper {
 
   // Under the pools' locks.
   Forecast forecast_;
-  uint32_t now_ = 0;
   Setback setbacks_[2];  // of copies, and of kernels
   std::bitset<environment::kMostDevices> has_warned_;
 
