@@ -118,10 +118,12 @@ void Account::export_pages(const Message& request) {
   Message batch{Verb::exported, request.number};
   for (size_t index = 0; index < starts.size(); ++index) {
     batch.descriptors.emplace_back(process.driver().export_page(starts[index]));
-    if (batch.descriptors.size() < Message::kMostDescriptors && index + 1 < starts.size()) continue;
+    if (batch.descriptors.size() < Message::kMostDescriptors || index + 1 == starts.size()) continue;
     send_message(requests_, batch);
     batch.descriptors.clear();
   }
+  loan.reset();  // with the last answer the borrower can give the block back, before this thread runs again
+  send_message(requests_, batch);
 }
 
 void Account::recall(const std::vector<PageKey>& released) {

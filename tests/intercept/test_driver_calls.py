@@ -32,6 +32,17 @@ extern "C" FILE* fopen64(const char* path, const char* mode) {
   return reinterpret_cast<decltype(&fopen64)>(dlsym(RTLD_NEXT, "fopen64"))(is_faked ? fake : path, mode);
 }
 """
+# As a busy scheduler does to a thread that has woken another process.
+STALLS_AFTER_SENDING_FILES = """
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+extern "C" ssize_t sendmsg(int socket, const msghdr* message, int flags) {
+  ssize_t sent = syscall(SYS_sendmsg, socket, message, flags);
+  if (message->msg_controllen && gettid() != getpid()) pause();
+  return sent;
+}
+"""
 # Calls the driver as a library with no Python would.
 TAKES_MEMORY = """
 #include <cuda.h>
@@ -209,6 +220,23 @@ with Child() as child:
     assert vrampool.free_unused().reserved == child(mapped_by_the_stand_in) == 0
 """
     run_python(STARTS_CUDA + code, **on_stand_in)
+
+
+def test_a_block_comes_back_even_if_the_thread_that_lent_it_has_not_run_since(on_stand_in, tmp_path):
+    code = """
+from support.children import Child
+from support.legacy_ipc import close_all, open_and_read
+vrampool.install(everything=True)
+start()
+with Child() as child:
+    assert cuda.cuIpcGetMemHandle(handle := ctypes.create_string_buffer(64), block := take(8 << 20)) == 0
+    child(open_and_read, handle.raw)
+    assert cuda.cuMemFree_v2(block) == 0 and vrampool.free_unused().pending == 8 << 20
+    child(close_all)
+    assert vrampool.free_unused().reserved == 0
+"""
+    stalls = library_from(STALLS_AFTER_SENDING_FILES, tmp_path / "stalls.so")
+    run_python(STARTS_CUDA + code, **on_stand_in, LD_PRELOAD=stalls)
 
 
 def test_a_legacy_handle_opens_only_where_vrampool_is_installed(on_stand_in):
