@@ -29,8 +29,13 @@ void Account::serve() {
   } catch (const Hangup&) {
     catch_up();                      // a waiver outlives the process that gave it
   } catch (const std::exception&) {  // it can't be answered any more, but still uses its leases
-    for (pollfd closing{requests_, 0, 0}; !closing.revents;) poll(&closing, 1, -1);
+    while (!has_gone(kForever)) continue;
   }
+}
+
+bool Account::has_gone(Milliseconds patience) const {
+  pollfd closing{requests_, 0, 0};
+  return poll(&closing, 1, static_cast<int>(patience.count())) > 0;
 }
 
 bool Account::greet() {
@@ -139,7 +144,8 @@ bool Account::catch_up() {
   try {
     while (std::optional<Message> notice = receive_message(notices_, kNoTime)) note(*notice);
   } catch (const std::exception&) {
-    return false;  // if the borrower has gone, serve() is about to see that
+    if (has_gone(kNoTime)) leases_.clear();  // the caller needs the memory, and serve() may not run soon
+    return false;
   }
   return recalled_at_ && Clock::now() - *recalled_at_ < kPatience;
 }

@@ -222,8 +222,9 @@ with Child() as child:
     run_python(STARTS_CUDA + code, **on_stand_in)
 
 
-def test_a_block_comes_back_even_if_the_thread_that_lent_it_has_not_run_since(on_stand_in, tmp_path):
-    code = """
+@pytest.mark.parametrize("ending", ["child(close_all)", "child.kill()"])
+def test_a_block_comes_back_even_if_the_thread_that_lent_it_has_not_run_since(on_stand_in, tmp_path, ending):
+    code = f"""
 from support.children import Child
 from support.legacy_ipc import close_all, open_and_read
 vrampool.install(everything=True)
@@ -232,7 +233,7 @@ with Child() as child:
     assert cuda.cuIpcGetMemHandle(handle := ctypes.create_string_buffer(64), block := take(8 << 20)) == 0
     child(open_and_read, handle.raw)
     assert cuda.cuMemFree_v2(block) == 0 and vrampool.free_unused().pending == 8 << 20
-    child(close_all)
+    {ending}
     assert vrampool.free_unused().reserved == 0
 """
     stalls = library_from(STALLS_AFTER_SENDING_FILES, tmp_path / "stalls.so")
