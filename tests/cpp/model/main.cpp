@@ -32,8 +32,9 @@ extern "C" int nanosleep(const timespec*, timespec*) {
   nanoseconds += kSecond;
   return 0;
 }
-extern "C" int clock_gettime(clockid_t, timespec* now) noexcept {
-  nanoseconds += 100'000;
+extern "C" int clock_gettime(clockid_t clock, timespec* now) noexcept {
+  // The gate looks at the coarse one whenever the processor's real counter has moved on.
+  if (clock != CLOCK_MONOTONIC_COARSE) nanoseconds += 100'000;
   *now = {nanoseconds / kSecond, nanoseconds % kSecond};
   return 0;
 }
