@@ -2,7 +2,6 @@
 
 import os
 import pty
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -86,7 +85,7 @@ def test_trim_sleep_and_wake_act_on_a_process_that_does_not_share(start):
 def test_a_process_that_cannot_be_reached_gets_one_line(start, word):
     dead, stopped = start(), start()
     dead.kill()
-    os.kill(stopped.pid, signal.SIGSTOP)
+    stopped.stop()
     for pid, cause in [
         (dead.pid, "no process"),
         (os.getpid(), "no socket"),

@@ -31,8 +31,8 @@ def train(size):
 
 def interrupt_an_allocation():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         vrampool.pool().allocate(1)
     except KeyboardInterrupt:
         return "interrupted"
@@ -64,6 +64,7 @@ def test_one_that_shares_gives_its_unused_memory_and_keeps_its_blocks(start):
 def test_otherwise_the_one_that_is_short_is_told_who_holds_the_card(start, options, hold, why):
     holder, taker = start(**options), start()
     holder(hold, 180 * MIB)
+    _core.neighbours.survey()  # a pool that is locked when it is asked gives its last figures
     time.sleep(1.3)  # so that a single peak would be over
     with pytest.raises(vrampool.OutOfMemoryError, match=rf"Process {holder.pid} .* holds 180.00 MiB.*{why}"):
         taker(keep, 100 * MIB)
@@ -74,7 +75,7 @@ def test_the_longest_idle_sleep_and_no_more_of_them_than_it_takes(start):
     sleepers, taker = [start(sleep_when_idle=0) for _ in range(3)], start()
     for index in (1, 0, 2):
         sleepers[index](keep, 60 * MIB)
-        time.sleep(0.05)
+        time.sleep(0.5)  # each reckons its idle time when it gets to answer
     taker(keep, 60 * MIB)
     assert [sleeper(vrampool.stats).asleep for sleeper in sleepers] == [0, 60 * MIB, 0]
     assert sleepers[1](all_are_intact)
@@ -127,7 +128,7 @@ def test_two_that_wake_at_the_same_moment_go_one_after_the_other(start):
 def test_one_that_is_short_itself_is_not_taken_for_idle(start):
     stopped, short = start(share=True), start(sleep_when_idle=0)
     stopped(keep, 100 * MIB), short(keep, 60 * MIB)
-    os.kill(stopped.pid, signal.SIGSTOP)  # so that the other's appeal lasts
+    stopped.stop()  # so that the other's appeal lasts
     short.ask(keep, 100 * MIB, 1)
 
     def is_offering_sleep():
@@ -173,7 +174,7 @@ def test_cards_are_matched_whatever_their_numbers(start, monkeypatch, tmp_path):
 def test_a_stopped_or_dead_neighbour_costs_a_bounded_wait(start):
     stopped, dead, willing, taker = (start(sleep_when_idle=0) for _ in range(4))
     stopped(keep, 60 * MIB), willing(keep, 100 * MIB)
-    os.kill(stopped.pid, signal.SIGSTOP)
+    stopped.stop()
     dead.kill()
     taker(keep, 100 * MIB)
     with pytest.raises(vrampool.OutOfMemoryError, match=f"Process {stopped.pid} did not answer"):

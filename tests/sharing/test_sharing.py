@@ -216,7 +216,7 @@ def test_neither_side_needs_the_gil_to_answer_the_other(pool, child, tmp_path):
 def test_a_stopped_receiver_holds_up_a_trim_for_a_bounded_time(pool, child):
     assert child(receive, lend(filled(pool, 8 * MIB, b"lent"))) == b"lent"
     child(drop)
-    os.kill(child.process.pid, signal.SIGSTOP)
+    child.stop()
     assert pool.free_unused().reserved == 0
     later = filled(pool, 8 * MIB, b"next")
     os.kill(child.process.pid, signal.SIGCONT)

@@ -1,6 +1,8 @@
 """A process that calls the functions that it is given, and keeps what they put in `held`."""
 
 import multiprocessing
+import os
+import signal
 import time
 from multiprocessing.reduction import ForkingPickler
 
@@ -42,6 +44,11 @@ class Child:
         if isinstance(answer := self._pipe.recv(), Exception):
             raise answer
         return answer
+
+    def stop(self):
+        """Its other threads run on until the one that takes the signal has had a processor."""
+        os.kill(self.process.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
 
     def kill(self):
         self.process.kill()
