@@ -29,13 +29,8 @@ void Account::serve() {
   } catch (const Hangup&) {
     catch_up();                      // a waiver outlives the process that gave it
   } catch (const std::exception&) {  // it can't be answered any more, but still uses its leases
-    while (!has_gone(kForever)) continue;
+    while (!has_hung_up(requests_, kForever)) continue;
   }
-}
-
-bool Account::has_gone(Milliseconds patience) const {
-  pollfd closing{requests_, 0, 0};
-  return poll(&closing, 1, static_cast<int>(patience.count())) > 0;
 }
 
 bool Account::greet() {
@@ -144,7 +139,8 @@ bool Account::catch_up() {
   try {
     while (std::optional<Message> notice = receive_message(notices_, kNoTime)) note(*notice);
   } catch (const std::exception&) {
-    if (has_gone(kNoTime)) leases_.clear();  // the caller needs the memory, and serve() may not run soon
+    // The caller needs the memory, and serve() may not run soon.
+    if (has_hung_up(requests_, kNoTime)) leases_.clear();
     return false;
   }
   return recalled_at_ && Clock::now() - *recalled_at_ < kPatience;

@@ -37,7 +37,6 @@ class Account {
     std::vector<PageRef> pages;
   };
 
-  bool has_gone(Milliseconds patience) const;
   bool greet();
   void answer(const Message& request);
   void grant(const Message& request);

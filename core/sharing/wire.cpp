@@ -108,6 +108,8 @@ std::optional<pid_t> own_user_behind(int connected_socket) {
   return is_own ? std::optional(peer.pid) : std::nullopt;
 }
 
+bool has_hung_up(int socket, Milliseconds patience) { return is_ready(socket, 0, patience); }
+
 bool send_message(int socket, const Message& message, Milliseconds patience) {
   Header header{message.verb, static_cast<uint32_t>(message.words.size()), message.number};
   iovec parts[] = {

@@ -109,6 +109,8 @@ int checked(int result, const char* call);
 std::optional<pid_t> own_user_behind(int connected_socket);
 inline bool is_same_user(int connected_socket) { return own_user_behind(connected_socket).has_value(); }
 
+// True even if messages are still unread.
+bool has_hung_up(int socket, Milliseconds patience);
 // False if the socket stayed full.
 bool send_message(int socket, const Message& message, Milliseconds patience = kForever);
 // None if nothing came in time, or a signal did.
