@@ -153,7 +153,7 @@ void Mover::move_out(const PageList& pages, As as, const Backups* backups,
     driver_of(*batch.pool).wait_on_host(*copied[index]);
     batch.vacate(batch.after);
     set_asleep(batch.pages, as == As::asleep);
-    batch.pool->budget_.ledger.paged_out += bytes_of(batch.pages);
+    batch.pool->note_paging({.out = bytes_of(batch.pages)});
     if (!backups) attempt([&] { batch.refill(batch.after); });
   }
   map_where_they_lie(pages);
@@ -200,8 +200,7 @@ void Mover::move_in(const Plan& plan) {
     throw;
   }
   for (const Batch& batch : batches)
-    for (const auto& [page, store] : batch.before)
-      batch.pool->budget_.ledger.paged_in += store ? page.size : 0;
+    for (const auto& [page, store] : batch.before) batch.pool->note_paging({.in = store ? page.size : 0});
   recount();
 }
 

@@ -34,6 +34,12 @@ struct RegionUsage {
   size_t bytes = 0, asleep = 0;
 };
 
+// What the mover has copied, and for how long work was held up by that.
+struct Paging {
+  uint64_t in = 0, out = 0;
+  double seconds = 0;
+};
+
 class Ledger {
  public:
   size_t reserved = 0, peak_reserved = 0;
@@ -44,7 +50,7 @@ class Ledger {
   std::array<Usage, Owners::kMost> by_owner;
   std::map<RegionId, RegionUsage> by_region;  // of those that have had a block
   uint64_t growths = 0, shrinks = 0, released_ever = 0;
-  uint64_t paged_in = 0, paged_out = 0;
+  Paging paging;
 
   size_t unused() const { return reserved - in_use; }
   size_t on_card() const { return reserved - overflow; }

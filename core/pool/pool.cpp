@@ -337,6 +337,11 @@ void Pool::note_unusual() {
   usual_sizes_.store(is_unusual_ ? 0 : kLargestRequest, std::memory_order_relaxed);
 }
 
+void Pool::note_paging(const Paging& more) {
+  Paging& paging = budget_.ledger.paging;
+  paging.in += more.in, paging.out += more.out, paging.seconds += more.seconds;
+}
+
 PoolEvent Pool::event_for(const Range* block) const {
   Block seen = as_seen(block);
   return {setting_.kind,

@@ -160,6 +160,7 @@ class Pool {
   Sighting sight(StreamRef stream);
   Sighting sight_capturing(StreamRef stream, std::shared_ptr<Capture>* found = nullptr);
   void note_unusual();
+  void note_paging(const Paging& more);
   PoolEvent event_for(const Range* block) const;
 
   // freeing.cpp

@@ -205,8 +205,8 @@ Statistics Pool::statistics() {
   Statistics statistics{
       ledger.reserved, ledger.in_use,  pending(), ledger.peak_reserved, ledger.peak_in_use, 0, {},
       ledger.asleep,   ledger.overflow};
-  statistics.paged_in = ledger.paged_in;
-  statistics.paged_out = ledger.paged_out;
+  statistics.paged_in = ledger.paging.in;
+  statistics.paged_out = ledger.paging.out;
   loans_.for_each_held([&](const Range* block, const char* reason) {
     if (block->state == Range::State::live) statistics.immovable[reason] += block->size;
   });
