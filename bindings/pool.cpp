@@ -33,6 +33,7 @@ nb::dict statistics_of(PoolName pool) {
   fields["asleep_by_region"] = asleep_by_region;
   fields["paged_in"] = now.paged_in;
   fields["paged_out"] = now.paged_out;
+  fields["paging_seconds"] = now.paging_seconds;
   return fields;
 }
 

@@ -68,6 +68,7 @@ std::optional<Glance> Pool::glance(std::chrono::milliseconds patience) {
   seen.reserved = ledger.on_card();
   seen.in_use = std::min(ledger.in_use, seen.reserved);
   seen.asleep = ledger.asleep;
+  seen.paging = ledger.paging;
   seen.spare = seen.reserved - std::min(seen.reserved, kept_from_neighbours());
   if (setting_.maps_pages && !is_shut_) seen.by_sleep = seen.reserved;
   for (size_t owner = 0; owner < setting_.owners.count(); ++owner)

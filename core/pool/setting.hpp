@@ -97,6 +97,7 @@ struct Glance {
   size_t asleep = 0, by_sleep = 0;
   size_t spare = 0;  // above its floor, and its peak of the last second
   std::vector<std::pair<std::string, size_t>> by_owner;
+  Paging paging;
 };
 
 struct Statistics {
@@ -106,6 +107,7 @@ struct Statistics {
   size_t asleep = 0, overflow = 0;
   std::vector<std::pair<std::string, RegionUsage>> by_region{};
   uint64_t paged_in = 0, paged_out = 0;
+  double paging_seconds = 0;
   std::map<std::string, size_t> immovable{};
 };
 

@@ -207,6 +207,7 @@ Statistics Pool::statistics() {
       ledger.asleep,   ledger.overflow};
   statistics.paged_in = ledger.paging.in;
   statistics.paged_out = ledger.paging.out;
+  statistics.paging_seconds = ledger.paging.seconds;
   loans_.for_each_held([&](const Range* block, const char* reason) {
     if (block->state == Range::State::live) statistics.immovable[reason] += block->size;
   });

@@ -31,7 +31,7 @@ class FrozenBytes(dict[str, int]):
 
 @dataclass(frozen=True, repr=False)
 class Stats:
-    """All in bytes, but for `driver_calls`."""
+    """All in bytes, but for `driver_calls` and `paging_seconds`."""
 
     __module__ = "vrampool"
 
@@ -51,6 +51,7 @@ class Stats:
     asleep_by_region: dict[str, int] = field(default_factory=FrozenBytes)
     paged_in: int = 0
     paged_out: int = 0
+    paging_seconds: float = 0.0
 
     def _rows(self) -> list[Row]:
         size = _core.format_size
@@ -68,8 +69,15 @@ class Stats:
             ),
             *self._rows_of_regions(),
             *(Row(name, size(nbytes), "outside the pool") for name, nbytes in largest_first(self.outside)),
+            *self._rows_of_paging(),
             Row("driver calls", f"{self.driver_calls:,}"),
         ]
+
+    def _rows_of_paging(self) -> Iterator[Row]:
+        if self.paged_in or self.paged_out or self.paging_seconds:
+            yield Row("paged in", _core.format_size(self.paged_in), "so far")
+            yield Row("paged out", _core.format_size(self.paged_out), "so far")
+            yield Row("paging time", f"{self.paging_seconds:.3f} s", "so far")
 
     def _rows_of_regions(self) -> Iterator[Row]:
         size, asleep = _core.format_size, self.asleep_by_region
