@@ -58,6 +58,12 @@ void bind_neighbours(nb::module_& parent) {
       .def_ro("asleep", &Holding::asleep)
       .def_ro("spare", &Holding::spare)
       .def_ro("by_sleep", &Holding::by_sleep)
+      .def_prop_ro("paging",
+                   [](const Holding& holding) -> nb::object {
+                     const std::optional<Paging>& paging = holding.paging;
+                     if (!paging) return nb::none();
+                     return nb::make_tuple(paging->in, paging->out, paging->seconds);
+                   })
       .def_prop_ro("by_library", [](const Holding& holding) { return as_dict(holding.by_library); })
       .def_prop_ro("outside", [](const Holding& holding) { return as_dict(holding.outside); });
   nb::class_<Call>(module, "Call")

@@ -39,6 +39,7 @@ Holding Answers::holding_of(Pool& pool, Doing doing) {
   for (const watch::Outside& other : watch::outside(Kind::device, device))
     if (other.bytes > 0) holding.outside.emplace_back(other.name, other.bytes);
   holding.by_library = seen.by_owner;
+  holding.paging = seen.paging;
   bool is_able = !memory.was_locked && doing == Doing::nothing;
   if (is_able && shares && Clock::now() >= memory.offers_spare_from.load()) holding.spare = seen.spare;
   if (is_able && sleeps_after_ms != Status::kNever && !CardAppeal::is_any_under_way())

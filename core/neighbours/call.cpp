@@ -50,7 +50,7 @@ Call::Call(const Folder& folder, Door its_door, Say request, const std::string& 
     }
     socket_ = std::move(*socket);
     if (!door.is_in_our_space) pid = own_user_behind(socket_).value_or(0);
-    say(socket_, request, card);
+    say(socket_, request, is_question_ ? kWithPaging : card);
   } catch (const Hangup&) {
     state = State::gone;
   }

@@ -132,7 +132,7 @@ bool Listener::attend(Caller& caller, short events) try {
       Doing doing = !job_                                      ? Doing::nothing
                     : is_stuck() || job_->request == Say::wake ? Doing::other
                                                                : Doing::giving;
-      return say_status(caller.socket, answers_.tell(doing)), false;
+      return say_status(caller.socket, answers_.tell(doing), request->text == kWithPaging), false;
     }
     caller.request = std::move(request);
   }

@@ -56,13 +56,16 @@ void say(int socket, Say what, std::string text, std::vector<uint64_t> words) {
     throw Hangup();
 }
 
-void say_status(int socket, const Status& status) {
+void say_status(int socket, const Status& status, bool with_paging) {
   for (const Holding& card : status.cards) {
     std::vector<uint64_t> figures;
     for (auto figure : kFigures) figures.push_back(card.*figure);
     say(socket, Say::card, card.uuid, figures);
     say_amounts(socket, Say::libraries, card.by_library);
     say_amounts(socket, Say::outside, card.outside);
+    if (with_paging && card.paging)
+      say(socket, Say::paging, {},
+          {card.paging->in, card.paging->out, static_cast<uint64_t>(card.paging->seconds * 1e9)});
   }
   say(socket, Say::told, status.name,
       {status.shares, status.is_asleep, status.is_giving, status.idle_ms, status.sleeps_after_ms});
@@ -83,6 +86,9 @@ void hear_status(const Message& message, Status& status) {
     status.is_giving = words[2];
     status.idle_ms = words[3];
     status.sleeps_after_ms = words[4];
+  } else if (what == Say::paging) {
+    require(words.size() == 3 && !status.cards.empty());
+    status.cards.back().paging = {words[0], words[1], static_cast<double>(words[2]) / 1e9};
   } else {
     require((what == Say::libraries || what == Say::outside) && !status.cards.empty());
     (what == Say::outside ? status.cards.back().outside : status.cards.back().by_library) =

@@ -2,6 +2,7 @@
 // They are sharing's messages, of at most 5 KiB, with verbs of their own and the version for a number.
 #pragma once
 
+#include "observe/ledger.hpp"
 #include "sharing/wire.hpp"
 
 namespace vrampool::core {
@@ -19,7 +20,7 @@ enum class Say : uint32_t {
   trim,
   sleep,
   wake,
-  // Answers. The last three are final.
+  // Answers. `told`, `done` and `refused` are final.
   card,       // a Holding's figures. The text is its UUID
   libraries,  // of the last card: bytes, with their names in the text
   outside,    // likewise
@@ -27,7 +28,12 @@ enum class Say : uint32_t {
   told,       // a Status's figures. The text is its name
   done,
   refused,  // the text says why
+  paging,   // of the last card: bytes in, bytes out and nanoseconds
 };
+
+// The text of a `tell` that wants `paging` too. Version 0.3 ignores that text, but refuses an answer that it
+// does not know, and would then neither show this process nor ask it for room.
+constexpr char kWithPaging[] = "paging";
 
 using Amounts = std::vector<std::pair<std::string, size_t>>;
 
@@ -39,6 +45,7 @@ struct Holding {
   uint64_t spare = 0;     // what it would give now
   uint64_t by_sleep = 0;  // what a sleep would free, the spare included, once it is idle
   Amounts by_library = {}, outside = {};
+  std::optional<Paging> paging = {};  // unless it has not said
 };
 
 struct Status {
@@ -55,7 +62,7 @@ inline Say say_of(const Message& message) { return static_cast<Say>(message.verb
 
 // These never wait. They throw Hangup if the other end has gone, or does not read.
 void say(int socket, Say what, std::string text = {}, std::vector<uint64_t> words = {});
-void say_status(int socket, const Status& status);
+void say_status(int socket, const Status& status, bool with_paging);
 
 // Takes in one of a status's messages. Throws if it is malformed.
 void hear_status(const Message& message, Status& status);

@@ -280,6 +280,7 @@ class neighbours:
         asleep: int
         spare: int
         by_sleep: int
+        paging: tuple[int, int, float] | None  # bytes in, bytes out and seconds
         by_library: dict[str, int]
         outside: dict[str, int]
 

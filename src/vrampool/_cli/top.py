@@ -134,10 +134,16 @@ def _process(process: Process, with_libraries: bool) -> Iterator[RenderableType]
     yield _row([str(process.pid or "?"), name, process.state, *map(_size, figures)])
     if process.by_library and with_libraries:
         libraries = ", ".join(f"{name} {_size(nbytes)}" for name, nbytes in largest_first(process.by_library))
-        line = Text(
-            " " * (_PID_WIDTH + 4) + _writable(libraries), style="dim", no_wrap=True, overflow=_overflow()
+        yield _detail(libraries)
+    if process.paged_in or process.paged_out or process.paging_seconds:
+        yield _detail(
+            f"paged in {_size(process.paged_in)}, paged out {_size(process.paged_out)}, "
+            f"paging time {process.paging_seconds:.3f} s"
         )
-        yield line
+
+
+def _detail(text: str) -> Text:
+    return Text(" " * (_PID_WIDTH + 4) + _writable(text), style="dim", no_wrap=True, overflow=_overflow())
 
 
 def _row(cells: list[RenderableType], style: str = "") -> Table:

@@ -23,6 +23,9 @@ class Process:
     asleep: int | None = None
     by_library: dict[str, int] | None = None
     outside: int | None = None
+    paged_in: int | None = None
+    paged_out: int | None = None
+    paging_seconds: float | None = None
 
 
 @dataclass
@@ -103,6 +106,7 @@ def _pooled(call: _core.neighbours.Call, holding: _core.neighbours.Holding, devi
         holding.asleep,
         holding.by_library,
         sum(holding.outside.values()),
+        *(holding.paging or (None, None, None)),
     )
 
 
