@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "observe/ledger.hpp"
 #include "observe/owners.hpp"
 #include "observe/region_names.hpp"
 #include "order/streams.hpp"
@@ -20,6 +21,7 @@ struct PoolEvent {
   StreamKey stream = 0;
   std::string_view line{};  // the line of Python that asked, if any observer wants it
   RegionId region = 0;
+  Paging paging{};
 };
 
 // Pools call these under their own locks, from any thread. None may throw or call a pool.
@@ -38,6 +40,8 @@ class Observer {
   virtual void woke(const PoolEvent&) noexcept {}
   // `size` is the pool's new total.
   virtual void reserved(const PoolEvent&) noexcept {}
+  // `paging` is what has been added to the pool's totals.
+  virtual void paged(const PoolEvent&) noexcept {}
 };
 
 // Those of one pool, under its lock.

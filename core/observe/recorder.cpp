@@ -52,6 +52,10 @@ Recorder::Recorder(std::string path, bool with_lines, bool lazily, const Owners&
 
 Recorder::~Recorder() { stop(); }
 
+uint64_t Recorder::microseconds() const {
+  return static_cast<uint64_t>((Clock::now() - began_) / std::chrono::microseconds(1));
+}
+
 void Recorder::open() {
   file_ = ::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
   struct stat status{};
@@ -68,7 +72,7 @@ void Recorder::open() {
 void Recorder::add_row(Action action, const PoolEvent& event) noexcept {
   std::lock_guard lock(mutex_);
   if (error_) return;
-  auto now = static_cast<uint64_t>((Clock::now() - began_) / std::chrono::microseconds(1));
+  uint64_t now = microseconds();
   try {
     if (file_ < 0) open();
     format_row(action, event, now);
@@ -77,37 +81,75 @@ void Recorder::add_row(Action action, const PoolEvent& event) noexcept {
       // A quiet spell saves up for one burst only.
       writes_ = std::max(writes_ + 1, now / kMicrosecondsPerWrite);
       flush();
-    } else if (!flusher_.joinable()) {
-      flusher_ = std::thread([this] {
-        std::unique_lock held(mutex_);
-        while (!stopping_.wait_for(held, kLongestDelay, [&] { return is_stopped_; })) flush();
-      });
+    } else {
+      keep_flushing();
     }
   } catch (const std::exception&) {
     error_ = ENOMEM;
   }
 }
 
-void Recorder::format_row(Action action, const PoolEvent& event, uint64_t microseconds) {
-  static constexpr std::string_view kActions[] = {",allocate,", ",free,",  ",allocate failure,",
-                                                  ",reserved,", ",sleep,", ",wake,"};
+void Recorder::paged(const PoolEvent& event) noexcept {
+  const Paging& more = event.paging;
+  if (more.in > 0) add_row(Action::paged_in, {event.kind, event.device, 0, more.in});
+  if (more.out > 0) add_row(Action::paged_out, {event.kind, event.device, 0, more.out});
+  std::lock_guard lock(mutex_);
+  if (error_ || more.seconds <= 0) return;
+  try {
+    if (file_ < 0) open();
+    unwritten_microseconds_[event.device] += more.seconds * 1e6;
+    // Time alone can come with every kernel, so it is summed until the flusher's next turn.
+    if (more.in > 0 || more.out > 0) add_paging_times();
+    keep_flushing();
+  } catch (const std::exception&) {
+    error_ = ENOMEM;
+  }
+}
+
+void Recorder::add_paging_times() noexcept try {
+  for (auto& [device, unwritten] : unwritten_microseconds_) {
+    auto whole = static_cast<size_t>(unwritten);
+    unwritten -= static_cast<double>(whole);
+    if (whole > 0) format_row(Action::paging_time, {Kind::device, device, 0, whole}, microseconds());
+  }
+} catch (const std::exception&) {
+  error_ = ENOMEM;
+}
+
+void Recorder::keep_flushing() {
+  if (flusher_.joinable()) return;
+  flusher_ = std::thread([this] {
+    std::unique_lock held(mutex_);
+    while (!stopping_.wait_for(held, kLongestDelay, [&] { return is_stopped_; })) {
+      add_paging_times();
+      flush();
+    }
+  });
+}
+
+void Recorder::format_row(Action action, const PoolEvent& event, uint64_t now) {
+  static constexpr std::string_view kActions[] = {",allocate,", ",free,",      ",allocate failure,",
+                                                  ",sleep,",    ",wake,",      ",reserved,",
+                                                  ",paged in,", ",paged out,", ",paging microseconds,"};
   static constexpr std::string_view kKinds[] = {",device,", ",pinned,", ",managed,"};
   thread_local const auto thread = static_cast<uint64_t>(syscall(SYS_gettid));
-  uint64_t seconds = microseconds / 1'000'000;
+  bool is_of_block = action < Action::reserved;
+  uint64_t seconds = now / 1'000'000;
   append_number(rows_, thread);
   append_number(rows_ += ',', seconds / 3600, 10, 2);
   append_number(rows_ += ':', seconds / 60 % 60, 10, 2);
   append_number(rows_ += ':', seconds % 60, 10, 2);
-  append_number(rows_ += '.', microseconds % 1'000'000, 10, 6);
+  append_number(rows_ += '.', now % 1'000'000, 10, 6);
   rows_ += kActions[static_cast<int>(action)];
-  if (action != Action::reserved) append_number(rows_ += "0x", event.start, 16);
+  if (is_of_block) append_number(rows_ += "0x", event.start, 16);
   rows_ += ',';
-  if (action != Action::free && action < Action::sleep) append_number(rows_, event.size);
+  if (action == Action::allocate || action == Action::failure || !is_of_block)
+    append_number(rows_, event.size);
   rows_ += ',';
-  if (action != Action::reserved && event.stream == 0) rows_ += "none";
+  if (is_of_block && event.stream == 0) rows_ += "none";
   if (event.stream) append_number(rows_ += "0x", event.stream == kLegacyStream ? 0 : event.stream, 16);
   rows_ += ',';
-  if (action != Action::reserved) append_field(rows_, owners_.name(event.owner));
+  if (is_of_block) append_field(rows_, owners_.name(event.owner));
   append_number(rows_ += ',', event.kind == Kind::pinned ? 0 : static_cast<uint64_t>(event.device));
   rows_ += kKinds[static_cast<int>(event.kind)];
   if (with_lines_) append_field(rows_, event.line);
@@ -129,6 +171,7 @@ void Recorder::flush() {
 void Recorder::stop() {
   std::unique_lock lock(mutex_);
   if (std::exchange(is_stopped_, true)) return;
+  add_paging_times();
   flush();
   if (file_ >= 0) flock(file_, LOCK_UN);  // a forked child may still have it open
   if (file_ >= 0 && close(file_) != 0 && !error_) error_ = errno;

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <map>
 #include <mutex>
 #include <thread>
 
@@ -31,14 +32,18 @@ class Recorder final : public Observer {
   void reserved(const PoolEvent& event) noexcept override { add_row(Action::reserved, event); }
   void slept(const PoolEvent& event) noexcept override { add_row(Action::sleep, event); }
   void woke(const PoolEvent& event) noexcept override { add_row(Action::wake, event); }
+  void paged(const PoolEvent& event) noexcept override;
 
  private:
-  enum class Action { allocate, free, failure, reserved, sleep, wake };
+  enum class Action { allocate, free, failure, sleep, wake, reserved, paged_in, paged_out, paging_time };
   using Clock = std::chrono::steady_clock;
 
+  uint64_t microseconds() const;
   void open();
   void add_row(Action action, const PoolEvent& event) noexcept;
-  void format_row(Action action, const PoolEvent& event, uint64_t microseconds);
+  void format_row(Action action, const PoolEvent& event, uint64_t now);
+  void add_paging_times() noexcept;
+  void keep_flushing();
   void flush();
   void stop();
 
@@ -55,6 +60,7 @@ class Recorder final : public Observer {
   int error_ = 0;
   std::string rows_;
   uint64_t writes_ = 0;
+  std::map<int, double> unwritten_microseconds_;  // of paging, by device
 };
 
 }  // namespace vrampool::core

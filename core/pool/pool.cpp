@@ -340,6 +340,7 @@ void Pool::note_unusual() {
 void Pool::note_paging(const Paging& more) {
   Paging& paging = budget_.ledger.paging;
   paging.in += more.in, paging.out += more.out, paging.seconds += more.seconds;
+  observers_.tell(&Observer::paged, {.kind = setting_.kind, .device = setting_.device, .paging = more});
 }
 
 PoolEvent Pool::event_for(const Range* block) const {

@@ -46,8 +46,9 @@ HEADER = [
 ]
 NAMES = ["torch", "cupy", "m\xe9moire", "a, b; c|d", 'say "x"', "two\nlines", "<b>", *"defgh"]
 EDGES = [0, 1, -1, 255, 256, 2**31, 2**36, 2**40, 2**60, 2**60 + 1, 2**63, 2**64 - 1, 2**64]
+PAGING = ["paged in", "paged out", "paging microseconds"]
 FIELDS = [*map(str, EDGES), *map(hex, EDGES), *KINDS, *HEADER, "allocate", "free", "reserved"]
-FIELDS += ["sleep", "wake"]
+FIELDS += ["sleep", "wake", *PAGING]
 FIELDS += ["allocate failure", "", " ", "none", "(nil)", "nan", "1e9", "1.000", "4,096", "8.0", "cuda:1"]
 FIELDS += ["23:59:59.999999", "9" * 5000, "x" * 101, "\0", "\x1e", "\x1b[0m", "\u0663", "\xb2", "\u2028"]
 VALUES = [*EDGES, 10**5000, None, True, 1.5, "", "\ud800.py", b"x", [], {}, [[]], [{}], (), {1}]
@@ -69,7 +70,12 @@ def recorded_rows(rng):
         blocks = live.setdefault(pool, {})
         pointer, size = 16 ** rng.randint(3, 6), rng.randint(1, 2 ** rng.randrange(most_bits))
         action = rng.choice(
-            ["reserved", "allocate failure", *["free" if pointer in blocks else "allocate"] * 9]
+            [
+                "reserved",
+                "allocate failure",
+                rng.choice(PAGING),
+                *["free" if pointer in blocks else "allocate"] * 9,
+            ]
         )
         if action == "free" and rng.random() < 0.4:
             action, size = "wake" if (pool, pointer) in asleep else "sleep", blocks[pointer]
@@ -187,6 +193,7 @@ def figures(trace):
         history.pool: [
             *map(list, [history.events, history.sizes, history.times, history.reserved.totals]),
             *map(list, [history.streams, history.libraries, history.lines, history.regions, history.sleeps]),
+            history.paging.amounts.tolist(),
         ]
         for history in trace.pools
     }
@@ -229,6 +236,8 @@ def check_summary(rng, history):
     assert (summary.never_freed.total.blocks, summary.never_freed.total.nbytes) == (len(held), sum(held))
     assert sum(counts.sum() for counts in summary.spread.by_library) == len(history.sizes)
     assert timeline.times.tolist() == sorted(timeline.times)
+    if stretches := summary.paging_stretches:
+        assert sum(each.paged.bytes_in for each in stretches) == summary.paged.bytes_in >= 0
     if timeline.recorded is not None:
         assert 0 <= timeline.recorded.min() <= timeline.recorded.max() == history.reserved.totals.max()
     if history.failures:

@@ -54,6 +54,20 @@ Thread,Time,Action,Pointer,Size,Stream,Library,Device,Kind,Line,Region
 1,00:00:08.000000,sleep,0xa000,{64 * MIB},0x0,torch,0,device,,weights
 """
 
+# The program pages as it starts, and again long after its last allocation. Device 1 pages too.
+PAGING = f"""\
+Time,Action,Pointer,Size,Device
+0,reserved,,{64 * MIB},0
+0,allocate,0xa000,{64 * MIB},0
+0.5,paged out,,{32 * MIB},0
+0.5,paging microseconds,,250000,0
+2,allocate,0xb000,{MIB},1
+3,paged out,,{MIB},1
+19,paged in,,{8 * MIB},0
+19,paged out,,{16 * MIB},0
+20,paging microseconds,,1500000,0
+"""
+
 
 def save(folder, content):
     path = folder / "trace.csv"

@@ -7,7 +7,7 @@ from itertools import accumulate, combinations
 
 import pytest
 from playwright.sync_api import expect
-from support.traces import MIB, RECORDED, SLEEPING, SNAPSHOT, TRACES, figures
+from support.traces import MIB, PAGING, RECORDED, SLEEPING, SNAPSHOT, TRACES, figures
 
 from vrampool import _core
 from vrampool._trace import holdings
@@ -366,5 +366,17 @@ def test_the_page_shows_what_slept_and_each_regions_use(show):
     expect(page.locator("i")).to_have_count(0)
 
 
-def test_a_trace_with_no_regions_or_sleep_shows_neither(show):
-    assert not re.search("region|asleep", show(RECORDED).locator("body").inner_text(), re.IGNORECASE)
+def test_the_page_shows_how_much_a_pool_paged_and_when(show):
+    section = show(PAGING).locator(".pool").first
+    shown = [headline(section)[name] for name in ("Paged in", "Paged out", "Paging time")]
+    assert shown == ["8.00 MiB", "48.00 MiB", "1.750 s"]
+    assert table(section, ".paging") == [
+        "0.000 to 2.000 0 B 32.00 MiB 0.250 s",
+        "18.000 to 20.000 8.00 MiB 16.00 MiB 1.500 s",
+    ]
+
+
+def test_a_trace_with_no_regions_sleep_or_paging_shows_none(show):
+    assert not re.search(
+        "region|asleep|paged|paging", show(RECORDED).locator("body").inner_text(), re.IGNORECASE
+    )

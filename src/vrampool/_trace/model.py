@@ -97,6 +97,24 @@ class Reserved:
     totals: Integers
 
 
+class Paged(NamedTuple):
+    bytes_in: int
+    bytes_out: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Paging:
+    """Each row of paging: when it was, and what it adds to the bytes in, bytes out and microseconds."""
+
+    times: Seconds
+    amounts: Integers
+
+    def total(self, selection: NDArray[np.bool_] | slice = slice(None)) -> Paged:
+        bytes_in, bytes_out, microseconds = self.amounts[selection].sum(axis=0).tolist()
+        return Paged(bytes_in, bytes_out, microseconds / 1e6)
+
+
 class Failure(NamedTuple):
     """A request that the traced program was refused."""
 
@@ -137,6 +155,7 @@ class History:
     # One for each wake, in order.
     wake_rows: Integers
     reserved: Reserved
+    paging: Paging
     # The last MOST_FAILURES of `failure_count`, in order.
     failures: list[Failure]
     failure_count: int

@@ -17,6 +17,7 @@ from vrampool._trace.model import (
     History,
     Integers,
     Labels,
+    Paging,
     PoolName,
     Reserved,
     Seconds,
@@ -25,7 +26,7 @@ from vrampool._trace.model import (
 )
 
 # Those before FAILURE are about one block, and have its pointer.
-ALLOCATE, FREE, SLEEP, WAKE, FAILURE, RESERVED = range(6)
+ALLOCATE, FREE, SLEEP, WAKE, FAILURE, RESERVED, PAGED_IN, PAGED_OUT, PAGING_TIME = _ACTIONS = range(9)
 BLANK = -1
 MAX_REQUEST_BYTES = 1 << 60
 MAX_DEVICES = 256
@@ -34,9 +35,7 @@ MAX_DEVICES = 256
 _MAX_LIVE_BYTES = 1 << 62
 _VERBS = {ALLOCATE: "allocates", FREE: "frees", SLEEP: "puts to sleep", WAKE: "wakes"}
 _NEXT_ACTIONS = {ALLOCATE: (FREE, SLEEP), FREE: (ALLOCATE,), SLEEP: (FREE, WAKE), WAKE: (FREE, SLEEP)}
-_MAY_FOLLOW = np.array(
-    [[then in _NEXT_ACTIONS.get(first, ()) for then in range(RESERVED + 1)] for first in range(RESERVED + 1)]
-)
+_MAY_FOLLOW = np.array([[then in _NEXT_ACTIONS.get(first, ()) for then in _ACTIONS] for first in _ACTIONS])
 
 
 class BadRow(Exception):
@@ -159,7 +158,7 @@ def _make_history(
     previous = _previous_use(pointers, (rows.actions < FAILURE) & (pointers != 0))
     empty |= frees & (previous >= 0) & empty[previous] & (sizes == 0)
     empty |= (frees | moves) & (pointers == 0)
-    kept = ~(empty | failed | reserves)
+    kept = ~(empty | failed) & (rows.actions < FAILURE)
     allocates &= kept
     if empty.any():
         previous = _previous_use(pointers, kept)
@@ -214,9 +213,19 @@ def _make_history(
         regions=rows.regions.take(allocates),
         wake_rows=rows.numbers[wakes],
         reserved=Reserved(positions[reserves], times[reserves], sizes[reserves]),
+        paging=_paging(rows, times),
         failures=failures,
         failure_count=int(failed.sum()),
     )
+
+
+def _paging(rows: Rows, times: Seconds) -> Paging:
+    at = np.flatnonzero(rows.actions >= PAGED_IN)
+    too_much = at[rows.sizes[at].cumsum() > _MAX_LIVE_BYTES]
+    if len(too_much):
+        raise BadRow(int(rows.numbers[too_much[0]]), "the rows of paging add up to more than 2^62")
+    is_in_column = rows.actions[at, None] == (PAGED_IN, PAGED_OUT, PAGING_TIME)
+    return Paging(times[at], is_in_column * rows.sizes[at, None])
 
 
 def _previous_use(pointers: NDArray[np.uint64], kept: NDArray[np.bool_]) -> NDArray[np.intp]:

@@ -6,8 +6,10 @@ import numpy as np
 
 from vrampool._trace import bands
 from vrampool._trace.holdings import MOST_ROWS, Holdings, live_after, never_freed
-from vrampool._trace.model import History, Integers, Labels, Reserved
+from vrampool._trace.model import History, Integers, Labels, Paged, Reserved
 from vrampool._trace.timeline import Timeline, make_timeline
+
+_PAGING_STRETCHES = 10
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ class RegionUse:
 
 
 @dataclass(frozen=True)
+class PagingStretch:
+    start: float
+    end: float
+    paged: Paged
+
+
+@dataclass(frozen=True)
 class Summary:
     # The names of the charts' bands.
     libraries: list[str]
@@ -37,6 +46,8 @@ class Summary:
     never_freed: Holdings
     region_uses: list[RegionUse]
     spread: Spread
+    paged: Paged
+    paging_stretches: list[PagingStretch]
 
 
 def summarise(history: History, simulated: Reserved | None, most_steps: int) -> Summary:
@@ -53,7 +64,23 @@ def summarise(history: History, simulated: Reserved | None, most_steps: int) -> 
         never_freed=never_freed(history),
         region_uses=_region_uses(history) if has_regions else [],
         spread=_spread(history, libraries),
+        paged=history.paging.total(),
+        paging_stretches=_paging_stretches(history, float(timeline.times[-1])),
     )
+
+
+def _paging_stretches(history: History, last_step: float) -> list[PagingStretch]:
+    """Equal parts of the trace's time, without those that had no paging."""
+    paging = history.paging
+    end = float(paging.times.max(initial=last_step))
+    if not end:
+        return []
+    length = end / _PAGING_STRETCHES
+    parts = (paging.times / end * _PAGING_STRETCHES).astype(np.int64).clip(max=_PAGING_STRETCHES - 1)
+    return [
+        PagingStretch(part * length, (part + 1) * length, paging.total(parts == part))
+        for part in np.unique(parts).tolist()
+    ]
 
 
 def _region_uses(history: History) -> list[RegionUse]:

@@ -21,6 +21,9 @@ from vrampool._trace.pairing import (
     FREE,
     MAX_DEVICES,
     MAX_REQUEST_BYTES,
+    PAGED_IN,
+    PAGED_OUT,
+    PAGING_TIME,
     RESERVED,
     SLEEP,
     WAKE,
@@ -33,6 +36,9 @@ ACTIONS = {
     "reserved": RESERVED,
     "sleep": SLEEP,
     "wake": WAKE,
+    "paged in": PAGED_IN,
+    "paged out": PAGED_OUT,
+    "paging microseconds": PAGING_TIME,
 }
 # Some allocators don't know the size at a free, and the block's own row has it.
 NEED_NO_SIZE = (FREE, SLEEP, WAKE)
@@ -130,7 +136,7 @@ def _parse_handle(text: str, column: str) -> int:
 
 
 def parse_pointers(texts: Sequence[str], actions: bytes) -> "array[int]":
-    if RESERVED in actions or FAILURE in actions:
+    if max(actions) >= FAILURE:
         texts = ["0" if action >= FAILURE else text for text, action in zip(texts, actions, strict=True)]
     try:
         return array("Q", map(int, texts, repeat(16)))
@@ -145,6 +151,7 @@ def _parse_size(text: str, action: int) -> int:
         return 0
     if action in NEED_NO_SIZE and not text.strip():
         return 0
+    unit = "microseconds" if action == PAGING_TIME else "bytes"
     try:
         size = int(text)
     except ValueError:
@@ -153,9 +160,9 @@ def _parse_size(text: str, action: int) -> int:
         elif grouped := _GROUPED_DIGITS.fullmatch(text.strip()):
             size = int(grouped[0].replace(grouped[1], ""))
         else:
-            raise BadField("Size", text, "is not clearly a number of bytes; write digits only") from None
+            raise BadField("Size", text, f"is not clearly a number of {unit}; write digits only") from None
     if not 0 <= size <= MAX_REQUEST_BYTES:
-        raise BadField("Size", text, f"is not between 0 and {MAX_REQUEST_BYTES:,} bytes")
+        raise BadField("Size", text, f"is not between 0 and {MAX_REQUEST_BYTES:,} {unit}")
     return size
 
 
