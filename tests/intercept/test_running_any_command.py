@@ -54,6 +54,12 @@ def test_a_binary_is_limited_and_keeps_its_exit_status(run, unchanged):
     assert run("--limit", "32MiB", unchanged, 64).returncode == OUT_OF_MEMORY
 
 
+def test_a_binary_that_pages_says_so_in_the_table_and_the_report(run, unchanged, tmp_path):
+    result = run("--limit", "64MiB", "--overflow", "64MiB", "--report", "page.html", unchanged, *[8] * 12)
+    assert re.search(r"Paged out.* 32.00 MiB +\d+\.\d{3} s\n", result.stderr, re.S), result.stderr
+    assert "Paged out</dt><dd><strong>32.00 MiB" in (tmp_path / "page.html").read_text()
+
+
 def test_a_shell_script_has_a_row_for_each_process(run, unchanged, tmp_path):
     (script := tmp_path / "job").write_text('#!/bin/sh\n"$1" 64 && "$1" 64 && exit 3\n')
     script.chmod(0o755)

@@ -5,6 +5,7 @@ import fcntl
 import os
 import sys
 import tempfile
+from itertools import zip_longest
 from pathlib import Path
 
 from vrampool import _core
@@ -12,6 +13,7 @@ from vrampool._base.processes import is_running
 from vrampool._base.tables import printable
 
 _TITLES = ["Process", "Pool", "Peak reserved", "Peak in use", "Peak by library", "Peak outside"]
+_TITLES += ["Paged in", "Paged out", "Paging time"]
 
 
 def create_file() -> str:
@@ -48,9 +50,9 @@ def summarise(path: str) -> list[str]:
     if not rows:
         return ["vrampool: no process reported any use of the pool"]
     rows.sort(key=lambda row: int(row[0].split()[0]))
-    widths = [max(map(len, column)) for column in zip(_TITLES, *rows, strict=True)]
-    titles = _TITLES if any(row[-1] for row in rows) else _TITLES[:-1]
-    lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in [titles, *rows])
+    columns = [column for column in zip_longest(_TITLES, *rows, fillvalue="") if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True))
     return ["vrampool: who used what", *lines]
 
 

@@ -1,4 +1,4 @@
-// A program with no word of the pool. It takes as many MiB as its argument says, and exits with the result.
+// A program with no word of the pool. It takes as many MiB as each argument says, and exits with the result.
 #include <cuda.h>
 
 #include <cstdlib>
@@ -9,6 +9,10 @@ int main(int, char** arguments) {
   void* pinned = nullptr;
   if (cuInit(0) || cuDevicePrimaryCtxRetain(&context, 0) || cuCtxSetCurrent(context)) return 100;
   if (cuMemAllocHost(&pinned, 1 << 20)) return 101;
-  if (CUresult result = cuMemAlloc(&block, std::strtoull(arguments[1], nullptr, 10) << 20)) return result;
+  while (*++arguments) {
+    size_t size = std::strtoull(*arguments, nullptr, 10) << 20;
+    if (CUresult result = cuMemAlloc(&block, size)) return result;
+    if (cuMemsetD8Async(block, 0, size, nullptr)) return 102;
+  }
   return cuMemFree(block);
 }
