@@ -5,6 +5,7 @@ something could not be measured; a missed target is printed and leaves the statu
 """
 
 import argparse
+import math
 import os
 import platform
 import sys
@@ -25,12 +26,14 @@ from .sections import (
     host_memory,
     neighbours,
     overflow,
+    oversize,
     recording,
     scale,
     sharing,
     sleep,
     thrust,
     traces,
+    untuned,
     whole_programs,
 )
 
@@ -46,12 +49,15 @@ SECTIONS = {
     "sharing": sharing.run,
     "sleep": sleep.run,
     "overflow": overflow.run,
+    "oversize": oversize.run,
+    "untuned": untuned.run,
     "neighbours": neighbours.run,
     "drop-in": drop_in.run,
     "churn": churn.run,
     "sizes": changing_sizes.run,
     "scale": scale.run,
 }
+PROGRAMS = (*oversize.PROGRAMS, oversize.PAST_THE_CARD, *untuned.PROGRAMS)
 LIBRARIES = ("vrampool", "torch", "cupy", "rmm", "jax", "transformers", "peft", "torchvision")
 SETTINGS = ("VRAMPOOL_", "TORCH_CUDNN_")  # variables that change the figures
 
@@ -67,6 +73,13 @@ def names_from(known: Collection[str]) -> Callable[[str], list[str]]:
     return parse
 
 
+def sizes_over(text: str) -> list[float]:
+    sizes = list(dict.fromkeys(map(float, text.split(","))))
+    if not all(1 <= size < math.inf for size in sizes):
+        raise argparse.ArgumentTypeError("each must be a number, at least 1")
+    return sizes
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
@@ -77,6 +90,11 @@ def parse_options() -> argparse.Namespace:
     add("--runs", type=int, default=5, metavar="N", help="runs of a workload after its first (default: 5)")
     add("--finish-peers", action="store_true", help="keep running a peer that holds more than vrampool")
     add("--trace", type=Path, action="append", default=[], metavar="FILE", help="also replay this trace")
+    add("--programs", type=names_from(PROGRAMS), metavar="A,B", help=f"from {', '.join(PROGRAMS)}")
+    add("--ways", type=names_from(oversize.WAYS), metavar="A,B", help=f"from {', '.join(oversize.WAYS)}")
+    add("--over", type=sizes_over, default=[1.5], metavar="X,Y", help="oversize's peak / cap (default: 1.5)")
+    add("--time-limit", type=float, default=60, metavar="S", help="a run's load and rounds (default: 60)")
+    add("--beside", type=Path, metavar="FOLDER", help="another install of vrampool, for untuned")
     options = parser.parse_intermixed_args()
     for name in options.sections:
         if name not in SECTIONS:
@@ -88,6 +106,12 @@ def parse_options() -> argparse.Namespace:
             parser.error(f"no trace at {path}")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"no folder at {options.json.parent}")
+    if not options.time_limit > 0:
+        parser.error("--time-limit must be above 0")
+    if options.beside:
+        options.beside = options.beside.resolve()
+        if not (options.beside / "vrampool/__init__.py").is_file():
+            parser.error(f"no vrampool in {options.beside}")
     return options
 
 

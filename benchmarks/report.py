@@ -15,6 +15,10 @@ class Failure(Exception):
     """Something could not be measured. The message says all there is to say."""
 
 
+class Timeout(Failure):
+    """It was still at work when its time ran out."""
+
+
 def tail(output: str, lines: int = 12) -> str:
     return "\n".join(f"    | {line[:240]}" for line in output.strip().splitlines()[-lines:])
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from . import peers
-from .report import Failure, say, tail
+from .report import Failure, Timeout, say, tail
 
 POLL_SECONDS = 0.002
 START_SECONDS = 300  # imports from a cold disk, and vrampool compiles its PyTorch hook
@@ -51,7 +51,7 @@ class Worker:
             if meanwhile:
                 meanwhile()
             if time.monotonic() > deadline:
-                raise self._give_up(f"no answer in {timeout} s")
+                raise self._give_up(f"no answer in {timeout} s", Timeout)
         try:
             succeeded, result = self._connection.recv()
         except (EOFError, ConnectionError):
@@ -66,19 +66,23 @@ class Worker:
         self.send(function, *arguments)
         return self.receive()
 
-    def stop(self) -> None:
+    def kill(self) -> None:
+        """Does not wait: a process with much pinned memory takes seconds to go."""
         self._process.kill()
+
+    def stop(self) -> None:
+        self.kill()
         self._process.wait()
         self._connection.close()
         self._log.close()
 
-    def _give_up(self, why: str) -> Failure:
+    def _give_up(self, why: str, kind: type[Failure] = Failure) -> Failure:
         self._log.seek(0)
         output = self._log.read().decode(errors="replace")
         self.stop()
         # A crash's most recent frames come first, and the list of extension modules after them is long.
         before, crash, after = output.partition("Fatal Python error")
-        return Failure(f"{why}\n" + tail(before + crash + "\n".join(after.splitlines()[:7])))
+        return kind(f"{why}\n" + tail(before + crash + "\n".join(after.splitlines()[:7])))
 
 
 def installed_among(wanted: Iterable[str]) -> list[str]:
