@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <cmath>
+
 #include "intercept/watch.hpp"
 #include "process/process.hpp"
 
@@ -24,6 +26,15 @@ std::string largest_first(Peaks peaks) {
   return as_cell(text);
 }
 
+std::string paging_cells(const Paging& paging) {
+  if (paging.in == 0 && paging.out == 0 && paging.seconds == 0) return "";
+  // Not printf, whose decimal point follows the program's locale.
+  long long milliseconds = std::llround(paging.seconds * 1000);
+  return "\t" + format_size(paging.in) + "\t" + format_size(paging.out) + "\t" +
+         std::to_string(milliseconds / 1000) + "." + std::to_string(1000 + milliseconds % 1000).substr(1) +
+         " s";
+}
+
 std::string line_for(const std::string& who, Kind kind, int device) {
   static const Ledger unused;
   Pool* pool = process.existing_pool(kind, device);
@@ -39,7 +50,7 @@ std::string line_for(const std::string& who, Kind kind, int device) {
                           : (kind == Kind::device ? "device " : "managed ") + std::to_string(device);
   return who + "\t" + where + "\t" + format_size(ledger.peak_reserved_ever()) + "\t" +
          format_size(ledger.peak_in_use_ever()) + "\t" + largest_first(inside) + "\t" +
-         largest_first(beside) + "\n";
+         largest_first(beside) + paging_cells(ledger.paging) + "\n";
 }
 
 }  // namespace

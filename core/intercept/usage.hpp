@@ -5,8 +5,8 @@
 
 namespace vrampool::core::watch {
 
-// Appends a line for each pool that was used, or had memory outside it. Tabs part the columns. It makes no
-// driver call, and does nothing if the file is gone.
+// Appends a line for each pool that was used, or had memory outside it. Tabs part the columns, and a pool
+// that has paged has three more. It makes no driver call, and does nothing if the file is gone.
 void append_usage(const std::string& path, const std::string& program);
 
 }  // namespace vrampool::core::watch
