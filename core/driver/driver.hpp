@@ -161,6 +161,9 @@ class Driver {
   // Covers the work queued on all of the device's streams. Returns 0 if a capture is open, having invalidated
   // it.
   virtual Event record_device_event() = 0;
+  // An event that also notes when it was reached. Both must have finished before they are compared.
+  virtual Event record_time(Stream stream) = 0;
+  virtual double seconds_between(Event start, Event end) = 0;
   virtual bool has_finished(Event event) = 0;
   virtual void wait_on_host(Event event) = 0;
   virtual void wait_on_stream(Stream stream, Event event) = 0;

@@ -328,6 +328,8 @@ class CudaDriver final : public Driver {
   Event record_event(Stream stream) override { return events_.record(stream); }
   void record_again(Event event, Stream stream) override { events_.record_again(event, stream); }
   Event record_device_event() override { return events_.record_device(current_device()); }
+  Event record_time(Stream stream) override { return events_.record(stream, CU_EVENT_DEFAULT); }
+  double seconds_between(Event start, Event end) override { return events_.seconds_between(start, end); }
   bool has_finished(Event event) override { return events_.has_finished(event); }
   void wait_on_host(Event event) override { events_.wait_on_host(event); }
   void wait_on_stream(Stream stream, Event event) override { events_.wait_on_stream(stream, event); }

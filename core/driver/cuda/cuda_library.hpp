@@ -176,6 +176,7 @@ class CudaLibrary {
   VRAMPOOL_CUDA(EventRecord, 2000);
   VRAMPOOL_CUDA(EventQuery, 2000);
   VRAMPOOL_CUDA(EventSynchronize, 2000);
+  VRAMPOOL_CUDA(EventElapsedTime, 2000);
   VRAMPOOL_CUDA(EventDestroy, 4000);
   VRAMPOOL_CUDA(UserObjectCreate, 11030);
   VRAMPOOL_CUDA(UserObjectRelease, 11030);
@@ -183,6 +184,12 @@ class CudaLibrary {
   VRAMPOOL_CUDA(FuncGetParamInfo, 12040);
   VRAMPOOL_CUDA(KernelGetParamInfo, 12040);
   VRAMPOOL_CUDA(GraphGetNodes, 10000);
+  VRAMPOOL_CUDA(GraphGetEdges, 12030);
+  VRAMPOOL_CUDA(GraphDestroy, 10000);
+  VRAMPOOL_CUDA(GraphExecGetFlags, 12000);
+  VRAMPOOL_CUDA(GraphNodeGetEnabled, 11060);
+  VRAMPOOL_CUDA(GraphNodeSetEnabled, 11060);
+  VRAMPOOL_CUDA(GraphKernelNodeGetAttribute, 11000);
   VRAMPOOL_CUDA(GraphNodeGetType, 10000);
   VRAMPOOL_CUDA(GraphKernelNodeGetParams, 12000);
   VRAMPOOL_CUDA(GraphMemcpyNodeGetParams, 10000);

@@ -20,9 +20,9 @@ std::unique_lock<std::recursive_mutex> Events::hold(const Part& part) {
 
 // Makes an event in the part's context, or else the current one, and has it recorded. A failure leaves none.
 template <class Record>
-CUresult Events::fill(Part& part, Record record) const {
+CUresult Events::fill(Part& part, Record record, unsigned flags) const {
   auto make = [&] {
-    if (CUresult result = cu_.EventCreate(&part.event, CU_EVENT_DISABLE_TIMING)) return result;
+    if (CUresult result = cu_.EventCreate(&part.event, flags)) return result;
     stamp(part);
     CUresult result = record(part.event);
     if (result) destroy(part);
@@ -44,27 +44,27 @@ Event Events::adopt(CUevent event) const {
   return pack({&part, 1});
 }
 
-auto Events::record_part(Stream stream) -> Part {
+auto Events::record_part(Stream stream, unsigned flags) -> Part {
   auto record = [&](CUevent event) {
     PushedContext pushed = contexts_.for_stream(stream);
     return cu_.EventRecord(event, as_stream(stream));
   };
   // A stream is most likely of its caller's context, and a capturing one must not be asked.
   Part part{nullptr, contexts_.as_separate(contexts_.of_caller())};
-  CUresult result = fill(part, record);
+  CUresult result = fill(part, record, flags);
   if (result == CUDA_ERROR_INVALID_HANDLE) {  // it is of another, such as a peer's
     CUcontext context = nullptr;
     cu_.check(cu_.StreamGetCtx(as_stream(stream), &context), "cuStreamGetCtx");
     part.context = contexts_.as_separate(context);
     PushedContext pushed(cu_, context);
-    result = pushed.result ? pushed.result : fill(part, record);
+    result = pushed.result ? pushed.result : fill(part, record, flags);
   }
   cu_.check(result, "cuEventRecord");
   return part;
 }
 
-Event Events::record(Stream stream) {
-  Part part = record_part(stream);
+Event Events::record(Stream stream, unsigned flags) {
+  Part part = record_part(stream, flags);
   return pack({&part, 1});
 }
 
@@ -126,6 +126,16 @@ bool Events::has_finished(Event event) const {
   if (result == CUDA_ERROR_NOT_READY) return false;
   cu_.check(result, "cuEventQuery");
   return true;
+}
+
+double Events::seconds_between(Event start, Event end) const {
+  const Part &first = parts_of(start)[0], &last = parts_of(end)[0];
+  auto held = hold(first);
+  float milliseconds = 0;
+  cu_.check(is_gone(first) || is_gone(last) ? CUDA_ERROR_CONTEXT_IS_DESTROYED
+                                            : cu_.EventElapsedTime(&milliseconds, first.event, last.event),
+            "cuEventElapsedTime");
+  return milliseconds / 1e3;
 }
 
 void Events::wait_on_host(Event event) const {

@@ -15,10 +15,11 @@ class Events {
 
   // Takes over an event of the current context, a primary one.
   Event adopt(CUevent event) const;
-  Event record(Stream stream);
+  Event record(Stream stream, unsigned flags = CU_EVENT_DISABLE_TIMING);
   void record_again(Event event, Stream stream);
   Event record_device(int device);
   bool has_finished(Event event) const;
+  double seconds_between(Event start, Event end) const;
   void wait_on_host(Event event) const;
   void wait_on_stream(Stream stream, Event event) const;
   void destroy(Event event) const noexcept;
@@ -38,9 +39,9 @@ class Events {
   // Keeps the part's context from being destroyed meanwhile.
   static std::unique_lock<std::recursive_mutex> hold(const Part& part);
   template <class Record>
-  CUresult fill(Part& part, Record record) const;
+  CUresult fill(Part& part, Record record, unsigned flags = CU_EVENT_DISABLE_TIMING) const;
   Event pack(std::span<const Part> parts) const;
-  Part record_part(Stream stream);
+  Part record_part(Stream stream, unsigned flags = CU_EVENT_DISABLE_TIMING);
   CUresult query(const Part& part) const;
   void destroy(const Part& part) const noexcept;
 

@@ -124,6 +124,7 @@ PageHandle SimulatedDriver::create_page(int device, size_t size) {
 
 PageHandle SimulatedDriver::create_host_page(int, size_t size) {
   Lock lock = fallible_call();
+  host_bytes_made_ += size;
   return memory_.create_page(SimulatedMemory::kUncharged, size);
 }
 
@@ -222,8 +223,8 @@ void SimulatedDriver::queue(Stream stream, SimulatedStreams::Work work) {
       size_t bytes = memory_.bytes_on_card(access.start, access.size);
       on_card += bytes, elsewhere += access.size - bytes;
     }
-    card_bytes_ += on_card * work.passes;
-    bus_bytes_ += elsewhere * work.passes;
+    card_bytes_ += static_cast<double>(on_card) * work.passes;
+    bus_bytes_ += static_cast<double>(elsewhere) * work.passes;
   }
   streams_.queue(stream, here(), std::move(work));
 }
@@ -294,6 +295,21 @@ Event SimulatedDriver::record_device_event() {
   return streams_.record_device_event(current, unseen_contexts_);
 }
 
+Event SimulatedDriver::record_time(Stream stream) {
+  Lock lock = fallible_call();
+  Event event = streams_.record_event(stream, here());
+  times_[event] = seconds_of_work();
+  return event;
+}
+
+double SimulatedDriver::seconds_between(Event start, Event end) {
+  Lock lock = fallible_call();
+  if (!streams_.has_finished(end)) throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated event has not finished");
+  return times_.at(end) - times_.at(start);
+}
+
+double SimulatedDriver::seconds_of_work() const { return bus_bytes_ / kBusSpeed + card_bytes_ / kCardSpeed; }
+
 bool SimulatedDriver::has_finished(Event event) {
   Lock lock(mutex_);
   return streams_.has_finished(event);
@@ -312,6 +328,7 @@ void SimulatedDriver::wait_on_stream(Stream stream, Event event) {
 void SimulatedDriver::destroy_event(Event event) noexcept {
   Lock lock(mutex_);
   streams_.destroy_event(event);
+  times_.erase(event);
 }
 
 uint64_t SimulatedDriver::capture_id(Stream stream) {
@@ -338,8 +355,10 @@ auto SimulatedDriver::report() -> Report {
           hints_,
           memory_.mapped_bytes(),
           memory_.address_bytes(),
-          bus_bytes_,
-          static_cast<double>(bus_bytes_) / kBusSpeed + static_cast<double>(card_bytes_) / kCardSpeed};
+          static_cast<uint64_t>(bus_bytes_),
+          seconds_of_work(),
+          memory_.call_seconds,
+          host_bytes_made_};
 }
 
 void SimulatedDriver::set_current_device(int device) {
@@ -400,9 +419,12 @@ std::vector<SimulatedMemory::Extent> SimulatedDriver::extents(Address start, siz
   return memory_.locate(start, size, current);
 }
 
-void SimulatedDriver::touch(Address start, size_t size, Stream stream) {
+void SimulatedDriver::touch(const std::vector<std::pair<Address, size_t>>& arrays, double passes,
+                            Stream stream) {
   Lock lock(mutex_);
-  queue(stream, {{}, {{start, size, true, {}}}});
+  SimulatedStreams::Work work{{}, {}, {}, passes};
+  for (auto [start, size] : arrays) work.accesses.push_back({start, size, true, {}});
+  queue(stream, std::move(work));
 }
 
 std::vector<Address> SimulatedDriver::Kernel::arguments() const {
@@ -416,7 +438,7 @@ std::vector<Address> SimulatedDriver::Kernel::arguments() const {
 void SimulatedDriver::launch(const Kernel& kernel, Stream stream) {
   Lock lock(mutex_);
   std::vector<Address> arrays = kernel.arrays;
-  SimulatedStreams::Work work{{}, {}, kernel.arguments(), kernel.passes};
+  SimulatedStreams::Work work{{}, {}, kernel.arguments(), static_cast<double>(kernel.passes)};
   for (auto* entry = reinterpret_cast<const Address*>(kernel.table); entry; ++entry) {
     memory_.locate(reinterpret_cast<Address>(entry), sizeof *entry,
                    streams_.context_of(stream, here()).device);

@@ -66,6 +66,8 @@ class SimulatedDriver final : public Driver {
   Event record_event(Stream stream) override;
   void record_again(Event event, Stream stream) override;
   Event record_device_event() override;
+  Event record_time(Stream stream) override;
+  double seconds_between(Event start, Event end) override;
   bool has_finished(Event event) override;
   void wait_on_host(Event event) override;
   void wait_on_stream(Stream stream, Event event) override;
@@ -82,6 +84,9 @@ class SimulatedDriver final : public Driver {
     // What work has cost so far, with no overlap, at an H200's speeds.
     uint64_t bus_bytes;
     double seconds;
+    // And what the calls on pages have, at an H100's, but for making these bytes of host pages.
+    double call_seconds;
+    uint64_t host_bytes_made;
   };
   Report report();
   void set_current_device(int device);
@@ -107,8 +112,9 @@ class SimulatedDriver final : public Driver {
   // Lets a test that fails the host's allocations spare those of the device.
   static bool is_in_call() { return Mutex::is_held_here; }
   std::vector<SimulatedMemory::Extent> extents(Address start, size_t size);
-  // Stands for a kernel that writes every byte back as it was, at no cost.
-  void touch(Address start, size_t size, Stream stream);
+  // Stands for a kernel that writes every byte of these arrays back as it was.
+  void touch(const std::vector<std::pair<Address, size_t>>& arrays, double passes, Stream stream);
+  void touch(Address start, size_t size, Stream stream) { touch({{start, size}}, 0, stream); }
   // A kernel that adds 1 to every `stride`th byte of some arrays of one size, and to their last. It goes over
   // them `passes` times, which only costs.
   struct Kernel {
@@ -145,6 +151,7 @@ class SimulatedDriver final : public Driver {
   Lock fallible_call();
   void take_hint(Address start, size_t size);
   void wait_for(Stream stream);
+  double seconds_of_work() const;
   void queue(Stream stream, SimulatedStreams::Work work);
 
   const int devices_;
@@ -155,7 +162,9 @@ class SimulatedDriver final : public Driver {
   uint64_t contexts_ = 0;  // a bit per device
   uint32_t last_context_ = 0;
   std::set<uint32_t> unseen_contexts_;  // which the device's events don't cover
-  uint64_t calls_until_failure_ = 0, failures_left_ = 0, hints_ = 0, bus_bytes_ = 0, card_bytes_ = 0;
+  uint64_t calls_until_failure_ = 0, failures_left_ = 0, hints_ = 0, host_bytes_made_ = 0;
+  double bus_bytes_ = 0, card_bytes_ = 0;
+  std::map<Event, double> times_;
   std::atomic<uint64_t> failures_ = 0;
   std::atomic<bool> separate_device_addresses_ = false, concurrent_managed_access_ = true;
   std::atomic<bool> failures_are_paused_ = false;

@@ -17,6 +17,11 @@ namespace {
 
 constexpr size_t kGranule = 2 * kMiB;
 
+// On an H100. The card's figure has a page's making and release in it.
+double seconds_to_map_and_unmap(size_t size, bool is_on_card) {
+  return is_on_card ? 75e-6 : 110e-6 + 10e-3 * static_cast<double>(size) / (1024 * kMiB);
+}
+
 void require(bool condition, const char* otherwise) {
   if (!condition)
     throw Error(VRAMPOOL_DRIVER_ERROR, std::string("the simulated device refused ") + otherwise);
@@ -121,6 +126,7 @@ void SimulatedMemory::map(Address start, size_t size, PageHandle page) {
                     "mmap");
   mappings_.emplace_hint(next, start, Mapping{size, page, 0});
   ++found->second.references;
+  call_seconds += seconds_to_map_and_unmap(size, found->second.device != kUncharged);
 }
 
 void SimulatedMemory::open(Address start, size_t size, std::span<const int> devices) {

@@ -28,6 +28,7 @@ class SimulatedMemory {
   ~SimulatedMemory();
 
   SimulatedMachine machine;
+  double call_seconds = 0;  // what mapping and unmapping would have taken
 
   DeviceMemory memory(int device) const { return cards_[device].memory(); }
   const std::string& uuid(int device) const { return cards_[device].uuid(); }

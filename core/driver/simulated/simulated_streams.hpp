@@ -30,7 +30,7 @@ class SimulatedStreams {
     std::function<void()> run;
     std::vector<Access> accesses;
     std::vector<Address> arguments{};  // as the watch would see them
-    int passes = 1;                    // over each access
+    double passes = 1;                 // over each access
   };
 
   // What a real GPU would have punished with a crash or wrong bytes.

@@ -130,7 +130,9 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
   return call([&] {
-    for (const auto& node : machine->executables[executable].nodes) submit(stream_of(handle), node);
+    const Graph& graph = machine->executables[executable];
+    for (size_t place = 0; place < graph.nodes.size(); ++place)
+      if (!graph.disabled.contains(place)) submit(stream_of(handle), graph.nodes[place]);
   });
 }
 

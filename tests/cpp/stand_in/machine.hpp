@@ -77,12 +77,14 @@ struct Node {
   std::array<uint64_t, 4> values;  // its arguments, or its target and its source
   CUfunction function = nullptr;
   std::array<void*, 4> pointers{};
+  size_t place = 0;  // among its graph's `nodes`
 };
 
 struct Graph {
   std::list<Node> described;
   std::vector<std::function<Work()>> nodes;
   std::vector<std::shared_ptr<void>> kept;  // its user objects and its memory
+  std::set<size_t> disabled;
 };
 
 struct Capture {
@@ -119,6 +121,7 @@ struct Event {
   Context* context;
   core::Event recording = 0;
   std::shared_ptr<Capture> capture{};
+  double nanoseconds = 0;
 };
 
 struct Module {
@@ -175,6 +178,7 @@ struct Device {
 };
 
 struct Machine {
+  double nanoseconds = 0;  // of all copies and kernels so far
   Machine(int device_count, size_t bytes_each);
 
   std::mutex mutex;

@@ -179,6 +179,15 @@ CUresult cuEventRecord(CUevent event_handle, CUstream handle) {
     Stream& stream = stream_of(handle);
     require(event.context == stream.context, CUDA_ERROR_INVALID_HANDLE);
     set(event, graph_being_captured(stream) ? 0 : record(stream), stream.capture);
+    event.nanoseconds = machine->nanoseconds;
+  });
+}
+
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+  return call([&] {
+    output(milliseconds) =
+        static_cast<float>((machine->events[end].nanoseconds - machine->events[start].nanoseconds) / 1e6);
   });
 }
 

@@ -16,7 +16,8 @@ bool is_pageable(Address address) {
 }
 
 void describe(Stream& stream, Node node) {
-  if (Graph* graph = graph_being_captured(stream)) graph->described.push_back(node);
+  if (Graph* graph = graph_being_captured(stream))
+    graph->described.emplace_back(node).place = graph->nodes.size() - 1;
 }
 
 Node& node_of(CUgraphNode handle, std::optional<CUgraphNodeType> type = {}) {
@@ -31,6 +32,7 @@ void copy(Address to, Address from, size_t size, Stream& stream) {
   std::shared_ptr<std::string> staged;
   if (is_pageable(from)) staged = std::make_shared<std::string>(static_cast<char*>(bytes_at(from)), size);
   submit(stream, [=] {
+    machine->nanoseconds += static_cast<double>(size) / 50;
     return Work{[=] { std::memmove(bytes_at(to), staged ? staged->data() : bytes_at(from), size); },
                 {{to, size, true, {}}, {from, size, false, {}}}};
   });
@@ -123,7 +125,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks_x, unsigned blocks_
     Address address = parameter(0);
     auto value = static_cast<uint32_t>(parameter(1));
     if (parameter(2) > 0 && !stream.capture) delay(stream, static_cast<uint32_t*>(bytes_at(parameter(3))));
-    submit(stream, [=] {
+    submit(stream, [=, nanoseconds = parameter(2)] {
+      machine->nanoseconds += static_cast<double>(nanoseconds);
       return Work{[=] { std::memcpy(bytes_at(address), &value, sizeof value); },
                   {{address, sizeof value, true, {}}}};
     });
@@ -147,6 +150,41 @@ CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode* nodes, size_t* count) {
     for (Node& node : machine->graphs[graph].described)
       if (nodes) *nodes++ = reinterpret_cast<CUgraphNode>(&node);
   });
+}
+
+// Every graph is a chain.
+CUresult cuGraphGetEdges_v2(CUgraph graph, CUgraphNode* from, CUgraphNode* to, CUgraphEdgeData*,
+                            size_t* count) {
+  return call([&] {
+    output(count) = 0;
+    Node* before = nullptr;
+    for (Node& node : machine->graphs[graph].described) {
+      if (before && from)
+        *from++ = reinterpret_cast<CUgraphNode>(before), *to++ = reinterpret_cast<CUgraphNode>(&node);
+      *count += std::exchange(before, &node) != nullptr;
+    }
+  });
+}
+
+CUresult cuGraphExecGetFlags(CUgraphExec, cuuint64_t* flags) {
+  return call([&] { output(flags) = 0; });
+}
+
+CUresult cuGraphNodeGetEnabled(CUgraphExec executable, CUgraphNode handle, unsigned* is_enabled) {
+  return call([&] {
+    output(is_enabled) = !machine->executables[executable].disabled.contains(node_of(handle).place);
+  });
+}
+
+CUresult cuGraphNodeSetEnabled(CUgraphExec executable, CUgraphNode handle, unsigned is_enabled) {
+  return call([&] {
+    std::set<size_t>& disabled = machine->executables[executable].disabled;
+    is_enabled ? void(disabled.erase(node_of(handle).place)) : void(disabled.insert(node_of(handle).place));
+  });
+}
+
+CUresult cuGraphKernelNodeGetAttribute(CUgraphNode, CUkernelNodeAttrID, CUkernelNodeAttrValue* value) {
+  return call([&] { output(value) = {}; });
 }
 
 CUresult cuGraphNodeGetType(CUgraphNode handle, CUgraphNodeType* type) {
