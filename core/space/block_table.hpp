@@ -19,6 +19,9 @@ class BlockTable {
   // From any address in it.
   Range* holding(Address address) {
     if (Range* block = find(address)) return block;
+    hints_.resize(buckets_.size());
+    Range*& hint = hints_[bucket_of(address)];
+    if (hint && address - hint->start < hint->size && find(hint->start) == hint) return hint;
     if (changes_left_ == 0) {
       std::map<Address, Range*> fresh;
       for_each([&](Range* block) { fresh.emplace(block->start, block); });
@@ -26,7 +29,7 @@ class BlockTable {
     }
     changes_left_ = 2 * buckets_.size();
     auto next = in_order_.upper_bound(address);
-    return next != in_order_.begin() && address < (--next)->second->end() ? next->second : nullptr;
+    return next != in_order_.begin() && address < (--next)->second->end() ? hint = next->second : nullptr;
   }
 
   // After this, one insert() can't fail.
@@ -86,6 +89,9 @@ class BlockTable {
   // the last question, than making it again would.
   std::map<Address, Range*> in_order_;
   size_t changes_left_ = 0;
+  // Earlier answers, since a loop asks the same again. A Range outlives its block, so a stale one is
+  // harmless.
+  std::vector<Range*> hints_;
 };
 
 }  // namespace vrampool::core
