@@ -22,7 +22,8 @@ template <class Call>
 void queue(Stream stream, const Names& named, Call call) {
   GilReleased released;
   Work awake;
-  process.pager.prepare_for([&](Names& names) {
+  std::unique_ptr<Pager::Lap> lap = process.pager.prepare_for([&](Names& names) {
+    names.stream = stream;
     names.kernel = named.kernel, names.is_graph = named.is_graph;
     if (process.is_watched()) names.add_all(named.words);
   });
@@ -39,6 +40,13 @@ void launch(uintptr_t name, Stream stream, size_t size, const std::vector<Addres
             const std::vector<Address>& stale, size_t stride, int passes) {
   SimulatedDriver::Kernel kernel{arrays, table, size, stride, passes, stale};
   queue(stream, {.words = kernel.arguments(), .kernel = name}, [&] { device().launch(kernel, stream); });
+}
+
+void touch(uintptr_t name, Stream stream, const std::vector<std::pair<Address, size_t>>& arrays,
+           double passes) {
+  Names names{.kernel = name};
+  for (auto [start, size] : arrays) names.add(start);
+  queue(stream, names, [&] { device().touch(arrays, passes, stream); });
 }
 
 void launch_graph(uint64_t graph, Stream stream) {
@@ -100,7 +108,9 @@ void bind_simulator(nb::module_& module) {
       .def_ro("mapped_bytes", &Report::mapped_bytes)
       .def_ro("address_bytes", &Report::address_bytes)
       .def_ro("bus_bytes", &Report::bus_bytes)
-      .def_ro("seconds", &Report::seconds);
+      .def_ro("seconds", &Report::seconds)
+      .def_ro("call_seconds", &Report::call_seconds)
+      .def_ro("host_bytes_made", &Report::host_bytes_made);
   nb::class_<SimulatedMachine>(simulator, "Machine")
       .def_rw("has_peer_access", &SimulatedMachine::has_peer_access)
       .def_rw("has_pages", &SimulatedMachine::has_pages)
@@ -127,6 +137,7 @@ void bind_simulator(nb::module_& module) {
       .def("fill", fill)
       .def("launch", launch, "name"_a, "stream"_a, "size"_a, "arrays"_a, "table"_a, "stale"_a, "stride"_a,
            "passes"_a)
+      .def("touch", touch)
       .def("plain_copy",
            [](int on_device, Address to, Address from, size_t size) {
              DeviceScope scope(device(), on_device);

@@ -9,8 +9,8 @@ StorePtr HostPages::take(size_t size, size_t most) {
   std::list<Store>& spares = spares_[size];
   peak_in_use_ = std::max(peak_in_use_, in_use_ + size);
   if (spares.empty()) {
-    // A quarter to spare lets two programs with other sizes of page take turns.
-    most = std::min(most, peak_in_use_ + peak_in_use_ / 4);
+    // Half to spare lets two programs with other sizes of page take turns.
+    most = std::min(most, peak_in_use_ + peak_in_use_ / 2);
     release_down_to(most - std::min(most, size));
     std::list<Store> fresh(1);
     auto make_one = [&] { fresh.front() = make(size); };

@@ -47,10 +47,16 @@ size_t bytes_of(const PageList& pages, const Pool* pool) {
 Mover::Mover(Residency& residency) : residency_(residency) {
   residency.for_each_pool([&](Pool& pool) { pools_.push_back(&pool); });
   for (Pool* pool : pools_) pool->lock_.lock();
+  for (Pool* pool : pools_) pools_[0]->launches_ = std::max(pools_[0]->launches_, pool->launches_);
 }
 
 Mover::~Mover() {
-  if (has_changed_ || std::ranges::none_of(pools_, &Pool::has_any_away)) publish();
+  if (has_changed_ || (!is_paging() && std::ranges::none_of(pools_, &Pool::has_any_away))) publish();
+  for (auto [pool, paging] : moved_) {
+    paging.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - *began_).count() /
+                     static_cast<double>(moved_.size());
+    pool->note_paging(paging);
+  }
   for (Pool* pool : pools_) pool->lock_.unlock();
 }
 
@@ -59,20 +65,14 @@ void Mover::recount() {
 }
 
 void Mover::publish() noexcept {
-  Address lowest = UINTPTR_MAX, highest = 0;
-  bool has_stored = false;
   recount();
-  for_each_heap([&](Pool& pool, Heap& heap) {
-    has_stored |= heap.arena.page_bytes().stored > 0;
-    // To choose what goes next, the pager must hear of all that is used.
-    if (pool.budget_.ledger.overflow > 0) lowest = kPageSize, highest = UINTPTR_MAX;
-    if (!heap.has_any_away()) return;
-    heap.arena.pages()->for_each_reservation([&](Span addresses) {
-      lowest = std::min(lowest, addresses.start), highest = std::max(highest, addresses.end());
-    });
-  });
-  if (highest > 0) residency_.lowest_ = lowest;
-  residency_.highest_ = highest;
+  // To choose what goes next, the pager must hear of all that is used, in aliases yet to be made too.
+  Span heeded = is_paging() ? Span{kPageSize, UINTPTR_MAX - kPageSize} : addresses_to_heed();
+  if (heeded.size > 0) residency_.lowest_ = heeded.start;
+  residency_.highest_ = heeded.end();
+  for (Pool* pool : pools_) pool->hears_of_launches_ = heeded.size > 0;
+  bool has_stored = false;
+  for_each_heap([&](Pool&, Heap& heap) { has_stored |= heap.arena.page_bytes().stored > 0; });
   if (has_stored) set_process_asleep(true);
 }
 
@@ -92,13 +92,18 @@ std::optional<BlockAt> Mover::live_block_at(Address inside) const {
   return std::nullopt;
 }
 
-bool Mover::is_to_heed(Address address) const {
-  bool is_near = false;
-  for_each_heap([&](Pool& pool, Heap& heap) {
-    is_near = is_near || pool.budget_.ledger.overflow > 0 ||
-              (heap.has_any_away() && heap.arena.pages()->has_address(address));
+Span Mover::addresses_to_heed() const {
+  Span addresses{};
+  for_each_heap([&, heeds_all = is_paging()](Pool&, Heap& heap) {
+    if (heeds_all || heap.has_any_away()) addresses = around(addresses, heap.arena.pages()->bounds());
   });
-  return is_near;
+  return addresses;
+}
+
+size_t Mover::bytes_off_card(BlockAt block) const {
+  return std::min(
+      block.range->size,
+      block.pool->heap_of(block.range).arena.bytes_under(*block.range, std::not_fn(&Page::is_on_card)));
 }
 
 PageList Mover::pages_of(const Blocks& blocks) const {
@@ -165,10 +170,25 @@ PageList Mover::stored_pages() const {
   return in_order(std::move(pages));
 }
 
+PageList Mover::pages_on_card(Pool& of) const {
+  PageList pages;
+  for_each_heap([&](Pool& pool, Heap& heap) {
+    for (const auto& [start, page] : heap.arena.pages()->pages().table())
+      if (&pool == &of && page.is_on_card()) pages.push_back({&pool, &heap, {start, page.size}, &page});
+  });
+  return in_order(std::move(pages));
+}
+
 size_t Mover::sum_of(size_t Ledger::* figure) const {
   size_t bytes = 0;
   for (Pool* pool : pools_) bytes += pool->budget_.ledger.*figure;
   return bytes;
+}
+
+double Mover::paging_seconds() const {
+  double seconds = 0;
+  for (Pool* pool : pools_) seconds += pool->budget_.ledger.paging.seconds;
+  return seconds;
 }
 
 size_t Mover::spare_host_pages() const {
@@ -199,6 +219,7 @@ void Mover::require_room_on_host(size_t bytes, size_t at_hand) const {
 uint32_t Mover::note_launch() {
   uint32_t number = launches() + 1;
   for (Pool* pool : pools_) pool->launches_ = number;
+  residency_.launches_to_heed_ -= residency_.launches_to_heed_ > 0;
   return number;
 }
 
@@ -248,7 +269,7 @@ void Mover::set_process_asleep(bool is_asleep) {
   for (Pool* pool : pools_) pool->is_shut_ = is_asleep, pool->note_unusual();
 }
 
-auto Mover::plan_return(const PageList& pages, bool may_use_card) const -> Plan {
+auto Mover::plan_return(const PageList& pages, bool may_use_card, const PageList& evicted) const -> Plan {
   PageList away = off_card(pages);
   Plan plan;
   if (away.empty()) return plan;
@@ -258,7 +279,8 @@ auto Mover::plan_return(const PageList& pages, bool may_use_card) const -> Plan 
                            [](const PageAt& page) { return is_on_host(page) + !page.record->is_asleep; });
   std::map<Pool*, size_t> rooms;
   for (const PageAt& page : away) {
-    if (!rooms.contains(page.pool)) rooms[page.pool] = may_use_card ? room_on_card(*page.pool) : 0;
+    if (!rooms.contains(page.pool))
+      rooms[page.pool] = may_use_card ? room_on_card(*page.pool) + bytes_of(evicted, page.pool) : 0;
     size_t& room = rooms[page.pool];
     bool has_room = page.span.size <= room, is_mapped = is_on_host(page);
     if (has_room) room -= page.span.size;

@@ -3,6 +3,8 @@
 // mappings.
 #pragma once
 
+#include <chrono>
+
 #include "mover/residency.hpp"
 
 namespace vrampool::core {
@@ -57,8 +59,11 @@ class Mover {
   const std::vector<Pool*>& pools() const { return pools_; }
   Blocks blocks_where(const std::function<bool(BlockAt)>& is_wanted) const;
   std::optional<BlockAt> live_block_at(Address inside) const;
-  // False if all around this address is on the card, and none of it could have to make way.
-  bool is_to_heed(Address address) const;
+  // Some pool overflows, or did so lately. Then every block may have to make way.
+  bool is_paging() const { return residency_.launches_to_heed_ > 0 || sum_of(&Ledger::overflow) > 0; }
+  // Outside these, all is on the card and awake, and none of it could have to make way.
+  Span addresses_to_heed() const;
+  size_t bytes_off_card(BlockAt block) const;
   // Null if it may move.
   const char* reason_to_stay(BlockAt block) const { return block.pool->loans_.reason_to_stay(block.range); }
   bool is_of_a_live_graph(BlockAt block) const {
@@ -74,6 +79,7 @@ class Mover {
   // Those that another process or a network card has.
   PageList immovable_pages() const;
   PageList stored_pages() const;
+  PageList pages_on_card(Pool& pool) const;
   const Budget& budget_of(const Pool& pool) const { return pool.budget_; }
   size_t room_on_card(Pool& pool) const { return pool.main_.arena.enter(), pool.budget_.room_on_card(); }
   // Over all pools.
@@ -84,6 +90,10 @@ class Mover {
   uint32_t launches() const { return pools_.front()->launches_; }
   // Counts a launch, and returns its number.
   uint32_t note_launch();
+  // The best that an eviction's copy has done. Before the first, that of PCIe 4.
+  double bus_seconds_per_byte() const { return residency_.bus_seconds_per_byte_.value_or(1 / 25e9); }
+  double paging_seconds() const;
+  void note_time_on_bus(Pool& pool, double seconds) { pool.note_paging({.seconds = seconds}); }
 
   // Making room with nothing to copy.
 
@@ -97,9 +107,8 @@ class Mover {
 
   // Leaving the card, at a standstill. Unless `commit` has been called, a failure has changed nothing.
 
-  enum class As { overflow, asleep };
   // Into host pages, or with `backups` into those, and then no work may run.
-  void move_out(const PageList& pages, As as, const Backups* backups, const std::function<void()>& commit);
+  void put_to_sleep(const PageList& pages, const Backups* backups, const std::function<void()>& commit);
   // Their bytes are lost.
   void make_blank(const PageList& pages);
   void count_as(BlockAt block, Range::Rest rest);
@@ -113,12 +122,12 @@ class Mover {
     std::map<Pool*, size_t> without_room;  // of the pages that are asleep
   };
   // Every page will be mapped, on the card as far as there is room. One that is mapped moves only at a
-  // standstill.
-  Plan plan_return(const PageList& pages, bool may_use_card = true) const;
+  // standstill. `evicted`: pages whose room it may count on.
+  Plan plan_return(const PageList& pages, bool may_use_card = true, const PageList& evicted = {}) const;
   // `excused`: pages that may stay off the card whatever the overflow.
   bool has_room_for(const Plan& plan, bool may_overflow, const PageList& excused = {}) const;
-  // All or none.
-  void move_in(const Plan& plan);
+  // All or none. At a standstill, `evicted` become overflow meanwhile, and a failure may leave some so.
+  void move_in(const Plan& plan, const PageList& evicted = {});
   // For pages that are mapped, and the blocks on them. Discarded blocks become zeros.
   void wake(const PageList& pages, const Blocks& blocks);
   // Those whose stores are host pages. A failing driver can leave such pages unmapped.
@@ -131,12 +140,17 @@ class Mover {
     for (Pool* pool : pools_)
       pool->for_each_heap([&](Heap& heap) { heap.arena.pages() ? visit(*pool, heap) : void(); });
   }
+  struct Batch;
+  std::vector<Batch> batches_of(const PageList& pages, size_t largest_pages = 4);
+  void begin_move();
   void fill_with_zeros(const Blocks& blocks);
   void recount();
   void publish() noexcept;
 
   Residency& residency_;
   std::vector<Pool*> pools_;
+  std::map<Pool*, Paging> moved_;
+  std::optional<std::chrono::steady_clock::time_point> began_;  // to move
   bool has_changed_ = false, is_still_ = residency_.is_asleep();
 };
 

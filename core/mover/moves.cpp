@@ -51,43 +51,6 @@ class CopyStreams {
   std::map<Pool*, Stream> streams_;
 };
 
-// Pages of one heap that move in one step.
-struct Batch {
-  Pool* pool;
-  Heap* heap;
-  PageList pages{};
-  Changes before{}, after{};  // each page with its store, or none
-
-  void vacate(const Changes& changes) {
-    // Host pages are slow to map, and need not be where no block has them.
-    std::vector<Span> runs;
-    for (const PageAt& page : pages) add_to_runs(runs, page.span);
-    supply().aliases().forget_where_idle(runs, heap->fences.finished());
-    supply().pages().vacate(changes, images());
-  }
-  void refill(const Changes& changes) { supply().pages().refill(changes, images()); }
-  Pages::FindImages images() {
-    return [this](auto runs) { return supply().aliases().images_of(runs); };
-  }
-  PageSupply& supply() { return *heap->arena.pages(); }
-};
-
-std::vector<Batch> batches_of(const PageList& pages) {
-  std::vector<Batch> batches;
-  size_t size = 0;
-  for (const PageAt& page : pages) {
-    // Large enough for a copy's full speed, and small enough that the first and last steps take little time.
-    size_t most = 4 * page.pool->setting().page_rules.largest_page.back();
-    if (batches.empty() || batches.back().heap != page.heap || size + page.span.size > most)
-      batches.push_back({page.pool, page.heap}), size = 0;
-    size += page.span.size;
-    batches.back().pages.push_back(page);
-    batches.back().before.push_back({page.span, page.record->store});
-    batches.back().after.push_back({page.span, nullptr});
-  }
-  return batches;
-}
-
 // Between the pages' own addresses and their stores, a run at a time.
 enum class Direction { out, in };
 void queue_copies(Driver& driver, const Changes& changes, Direction direction, Stream stream) {
@@ -105,14 +68,6 @@ void queue_copies(Driver& driver, const Changes& changes, Direction direction, S
   }
 }
 
-// One block of the pinned pool serves them all, and goes back with the last.
-void find_backups(Batch& batch, const Backups& backups) {
-  std::shared_ptr<void> block = backups.pinned.take_unordered(bytes_of(batch.pages), backups.owner);
-  auto start = reinterpret_cast<Address>(block.get());
-  for (auto& [page, store] : batch.after)
-    store = std::make_shared<Store>(Store{std::exchange(start, start + page.size), std::nullopt, block});
-}
-
 // For a step that another can make up for, or when a failure is already on its way to the caller.
 void attempt(auto step) {
   try {
@@ -123,38 +78,103 @@ void attempt(auto step) {
 
 }  // namespace
 
-void Mover::move_out(const PageList& pages, As as, const Backups* backups,
-                     const std::function<void()>& commit) {
+// Pages of one heap that move in one step.
+struct Mover::Batch {
+  Mover* mover;
+  Pool* pool;
+  Heap* heap;
+  PageList pages{};
+  Changes before{}, after{};  // each page with its store, or none
+
+  void vacate(const Changes& changes) {
+    // Host pages are slow to map, and need not be where no block has them.
+    std::vector<Span> runs;
+    for (const PageAt& page : pages) add_to_runs(runs, page.span);
+    supply().aliases().forget_where_idle(runs, heap->fences.finished());
+    supply().pages().vacate(changes, images());
+  }
+  void refill(const Changes& changes) { supply().pages().refill(changes, images()); }
+  Pages::FindImages images() {
+    return [this](auto runs) { return supply().aliases().images_of(runs); };
+  }
+  PageSupply& supply() { return *heap->arena.pages(); }
+
+  void find_host_pages(size_t most_held = SIZE_MAX) {
+    for (auto& [page, store] : after)
+      store = mover->residency_.host_pages_of(*pool).take(page.size, most_held);
+  }
+  // One block of the pinned pool serves them all, and goes back with the last.
+  void find_backups(const Backups& backups) {
+    std::shared_ptr<void> block = backups.pinned.take_unordered(bytes_of(pages), backups.owner);
+    auto start = reinterpret_cast<Address>(block.get());
+    for (auto& [page, store] : after)
+      store = std::make_shared<Store>(Store{std::exchange(start, start + page.size), std::nullopt, block});
+  }
+
+  // Once their copy has ended. Until this, the pages are on the card as they were.
+  void leave(bool is_asleep) {
+    enter(*pool), vacate(after);
+    mover->set_asleep(pages, is_asleep);
+    mover->moved_[pool].out += bytes_of(pages);
+  }
+  // map_where_they_lie() makes up for a failure.
+  void map_on_host() {
+    attempt([&] { enter(*pool), refill(after); });
+  }
+  void arrive(CopyStreams& streams) {
+    DeviceScope scope = enter(*pool);
+    bool has_bytes = std::ranges::any_of(before, [](const auto& change) { return change.store != nullptr; });
+    // Not later: nothing but the copy may fail once the pages are in place.
+    Stream stream = has_bytes ? streams.of(*pool) : 0;
+    if (std::ranges::any_of(pages, is_on_host)) vacate(before);
+    refill(after);
+    if (has_bytes) queue_copies(driver_of(*pool), before, Direction::in, stream);
+  }
+};
+
+// Large enough for a copy's full speed, and small enough that the first and last steps take little time.
+auto Mover::batches_of(const PageList& pages, size_t largest_pages) -> std::vector<Batch> {
+  std::vector<Batch> batches;
+  size_t size = 0;
+  for (const PageAt& page : pages) {
+    size_t most = largest_pages * page.pool->setting().page_rules.largest_page.back();
+    if (batches.empty() || batches.back().heap != page.heap || size + page.span.size > most)
+      batches.push_back({this, page.pool, page.heap}), size = 0;
+    size += page.span.size;
+    batches.back().pages.push_back(page);
+    batches.back().before.push_back({page.span, page.record->store});
+    batches.back().after.push_back({page.span, nullptr});
+  }
+  return batches;
+}
+
+void Mover::begin_move() {
   has_changed_ = true;
+  if (!began_) began_ = std::chrono::steady_clock::now();
+}
+
+void Mover::put_to_sleep(const PageList& pages, const Backups* backups, const std::function<void()>& commit) {
+  begin_move();
   std::vector<Batch> batches = batches_of(pages);
   std::vector<std::optional<OwnedEvent>> copied(batches.size());
   CopyStreams streams(is_still_);
-  for (Batch& batch : batches) streams.of(*batch.pool);
+  for (Batch& batch : batches) streams.of(*batch.pool), moved_[batch.pool];
   // Pinning takes several times as long as copying, and one thread can touch pages while another locks some.
   size_t threads = backups && backups->pinned.unused() < bytes_of(pages) ? backups->threads : 1;
   in_parallel(batches.size(), threads, [&](size_t index) {
     Batch& batch = batches[index];
     Driver& driver = driver_of(*batch.pool);
     DeviceScope scope = enter(*batch.pool);
-    size_t most = as == As::overflow ? budget_of(*batch.pool).overflow_limit.load() : SIZE_MAX;
-    if (backups)
-      find_backups(batch, *backups);
-    else
-      for (auto& [page, store] : batch.after)
-        store = residency_.host_pages_of(*batch.pool).take(page.size, most);
+    backups ? batch.find_backups(*backups) : batch.find_host_pages();
     queue_copies(driver, batch.after, Direction::out, streams.of(*batch.pool));
     copied[index].emplace(driver, driver.record_event(streams.of(*batch.pool)));
   });
 
   commit();
   for (size_t index = 0; index < batches.size(); ++index) {
-    Batch& batch = batches[index];
-    DeviceScope scope = enter(*batch.pool);
-    driver_of(*batch.pool).wait_on_host(*copied[index]);
-    batch.vacate(batch.after);
-    set_asleep(batch.pages, as == As::asleep);
-    batch.pool->note_paging({.out = bytes_of(batch.pages)});
-    if (!backups) attempt([&] { batch.refill(batch.after); });
+    enter(*batches[index].pool), driver_of(*batches[index].pool).wait_on_host(*copied[index]);
+    batches[index].leave(true);
+    if (!backups) batches[index].map_on_host();
   }
   map_where_they_lie(pages);
 }
@@ -167,40 +187,55 @@ void Mover::make_blank(const PageList& pages) {
   }
 }
 
-void Mover::move_in(const Plan& plan) {
-  has_changed_ = true;
-  std::vector<Batch> batches = batches_of(plan.to_card);
+// While a copy to the host runs, the driver takes a millisecond over each page that it maps. So one batch
+// leaves at a time, and those that it has made room for are mapped before the next one starts.
+void Mover::move_in(const Plan& plan, const PageList& evicted) {
+  begin_move();
+  std::vector<Batch> going = batches_of(evicted, 1), coming = batches_of(plan.to_card, 1);
   for (Batch& batch : batches_of(plan.to_host)) {
-    DeviceScope scope = enter(*batch.pool);
-    for (auto& [page, store] : batch.after) store = residency_.host_pages_of(*batch.pool).take(page.size);
-    batches.push_back(std::move(batch));
+    enter(*batch.pool), batch.find_host_pages();
+    coming.push_back(std::move(batch));
   }
-  PageList all = either(plan.to_card, plan.to_host);
+  PageList all = either(either(plan.to_card, plan.to_host), evicted);
   PageList asleep = only(all, [](const PageAt& page) { return page.record->is_asleep; });
+  for (const PageAt& page : all)
+    if (page.record->handle || page.record->store) moved_[page.pool];
+  // The next step of a training run is likely to overflow too, and what is learnt until then serves it.
+  if (!going.empty()) residency_.launches_to_heed_ = 4096;
   size_t begun = 0;
   try {
-    CopyStreams streams(is_still_);
-    for (Batch& batch : batches) {
+    CopyStreams inward(is_still_), outward(is_still_);
+    auto has_room_for = [&](Batch& batch) { return bytes_of(batch.pages) <= room_on_card(*batch.pool); };
+    for (size_t index = 0; index < going.size(); ++index) {
+      while (begun < coming.size() && has_room_for(coming[begun])) coming[begun++].arrive(inward);
+      Batch& batch = going[index];
+      Driver& driver = driver_of(*batch.pool);
       DeviceScope scope = enter(*batch.pool);
-      bool has_bytes =
-          std::ranges::any_of(batch.before, [](const auto& change) { return change.store != nullptr; });
-      // Not later: nothing but the copy may fail once the pages are in place.
-      Stream stream = has_bytes ? streams.of(*batch.pool) : 0;
-      ++begun;
-      if (std::ranges::any_of(batch.pages, is_on_host)) batch.vacate(batch.before);
-      batch.refill(batch.after);
-      if (has_bytes) queue_copies(driver_of(*batch.pool), batch.before, Direction::in, stream);
+      batch.find_host_pages(budget_of(*batch.pool).overflow_limit);
+      Stream stream = outward.of(*batch.pool);
+      OwnedEvent start(driver, driver.record_time(stream));
+      queue_copies(driver, batch.after, Direction::out, stream);
+      OwnedEvent copied(driver, driver.record_time(stream));
+      if (index > 0) going[index - 1].map_on_host();
+      driver.wait_on_host(copied);
+      batch.leave(false);
+      double pace = driver.seconds_between(start, copied) / static_cast<double>(bytes_of(batch.pages));
+      std::optional<double>& best = residency_.bus_seconds_per_byte_;
+      if (pace > 0) best = std::min(pace, best.value_or(pace));
     }
-    streams.finish();
+    while (begun < coming.size()) coming[begun++].arrive(inward);
+    map_where_they_lie(evicted);
+    inward.finish();
   } catch (...) {
-    for (Batch& batch : std::span(batches).first(begun))
+    for (Batch& batch : std::span(coming).first(begun))
       attempt([&] { enter(*batch.pool), batch.vacate(batch.before); });
     set_asleep(asleep, true);
     attempt([&] { map_where_they_lie(all); });
     throw;
   }
-  for (const Batch& batch : batches)
-    for (const auto& [page, store] : batch.before) batch.pool->note_paging({.in = store ? page.size : 0});
+  for (const Batch& batch : coming)
+    for (const auto& [page, store] : batch.before)
+      if (store) moved_[batch.pool].in += page.size;
   recount();
 }
 

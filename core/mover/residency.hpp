@@ -49,7 +49,7 @@ class Residency {
     gate.forget_other_threads();
     for (auto& pool : pools_) pool = nullptr;
     is_asleep_ = false;
-    highest_ = 0;
+    highest_ = launches_to_heed_ = 0;
   }
 
  private:
@@ -57,6 +57,9 @@ class Residency {
 
   std::atomic<Address> lowest_ = 0, highest_ = 0;
   std::atomic<bool> is_asleep_ = false;
+  // Under the pools' locks.
+  uint32_t launches_to_heed_ = 0;  // though all may be on the card again
+  std::optional<double> bus_seconds_per_byte_;
   std::atomic<Pool*> pools_[environment::kMostDevices + 1] = {};  // oldest first
   std::unique_ptr<HostPages> host_pages_[environment::kMostDevices];
 };

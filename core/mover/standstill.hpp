@@ -15,6 +15,8 @@ class Standstill {
 
   // Returns what stood in the way at the deadline, with the gate open again, or else null.
   const char* reach(Clock::time_point deadline);
+  // From now on, also when a wait comes to nothing.
+  void keep_gate_closed() { keeps_gate_closed_ = true; }
   // Unless the process is asleep.
   void open_gate() {
     if (!residency_.is_asleep()) residency_.gate.open();
@@ -23,6 +25,7 @@ class Standstill {
  private:
   Residency& residency_;
   std::lock_guard<std::mutex> turn_;
+  bool keeps_gate_closed_ = false;
 };
 
 // Runs the action at a standstill, and holds other threads up little however long it waits for one.

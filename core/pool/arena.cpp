@@ -81,13 +81,6 @@ void Arena::put_back(Range* block, Lane& lane) {
     space_.give(block, lane, fences_.now());
 }
 
-size_t Arena::asleep_under(const Range& block) {
-  size_t bytes = 0;
-  auto add = [&](Address, const Page& page) { bytes += page.is_asleep ? page.size : 0; };
-  if (page_bytes().asleep > 0) for_each_part(block, [&](Span part) { pages()->pages().for_each(part, add); });
-  return bytes;
-}
-
 void Arena::release_off_card() {
   if (page_bytes().off_card() == 0) return;
   lanes().for_each_unheld([&](Lane& lane) { pages()->release_off_card(lane); });

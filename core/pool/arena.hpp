@@ -100,8 +100,14 @@ class Arena {
   Pages::Bytes page_bytes() { return pages() ? pages()->pages().bytes() : Pages::Bytes{}; }
   bool has_live_graph(const Lane& lane) const { return lanes_.has_live_graph(lane); }
   void for_each_held_lane(const auto& visit) const { lanes_.for_each_held(visit); }
-  // Of the pages that it touches.
-  size_t asleep_under(const Range& block);
+  // Of the pages off the card that it touches, those that count.
+  size_t bytes_under(const Range& block, auto counts) {
+    size_t bytes = 0;
+    auto add = [&](Address, const Page& page) { bytes += std::invoke(counts, page) ? page.size : 0; };
+    if (page_bytes().off_card() > 0)
+      for_each_part(block, [&](Span part) { pages()->pages().for_each(part, add); });
+    return bytes;
+  }
   // The free pages off the card that no work can touch.
   void release_off_card();
   // Has the driver make a slab with no lock held, so that several threads can. False if it has no memory.

@@ -100,8 +100,9 @@ Address Pool::allocate_unusual(Request request) {
   }
   block->lane = &lane;
   block->region = static_cast<RegionId>(heap.number);  // the first of the heap's regions
-  block->used_at = launches_;
+  block->made_at = block->used_at = launches_ += !hears_of_launches_;
   block->used_by = 0;
+  block->is_left_off_card = false;
   blocks_.insert(block);
   if (has_any_away()) [[unlikely]]
     admit(lock, heap, block, request);

@@ -225,7 +225,8 @@ class Pool {
   // It has host memory, observers or guards, or is shut: whoever wants memory then goes to the keeper first.
   bool is_unusual_ = false, is_shut_ = false;
   std::atomic<bool> has_any_away_ = false, has_been_off_card_ = false;
-  uint32_t launches_ = 0;  // that the mover has heard of
+  bool hears_of_launches_ = false;
+  uint32_t launches_ = 0;  // that the mover has heard of. Until it listens, new blocks stand in for them
   const PoolSetting setting_;
   const size_t guard_;
   const bool has_peers_;

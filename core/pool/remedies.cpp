@@ -113,14 +113,14 @@ Range* Pool::take_with_overflow(Heap& heap, const Request& request, Lane& source
   if (!budget_.owner_may_take(request) || budget_.overflow_limit == 0 || !setting_.maps_pages) return nullptr;
   DeviceScope scope = heap.arena.enter();
   Recount recount{*this};
-  Means means{[&] { return budget_.room_on_card() + budget_.host_room(); }, {}, 0, true, true};
+  Means means{[&] { return budget_.room_on_card() + budget_.host_room(); }, {}, 0, true, true, true};
   return heap.arena.take_from_supply(range_size(request), source, in_use_of(heap), means);
 }
 
 // The block is in the table, and may lie on pages that are asleep. If this throws, it has been put back.
 void Pool::admit(Lock& lock, Heap& heap, Range* block, const Request& request) try {
   std::string cause;
-  for (bool has_made_room = false; size_t bytes = heap.arena.asleep_under(*block);) {
+  for (bool has_made_room = false; size_t bytes = heap.arena.bytes_under(*block, &Page::is_asleep);) {
     bool is_admitted = false, has_room = false;
     auto attempt = [&] {
       try {
@@ -175,8 +175,11 @@ Range* Pool::take_from_supply(Heap& heap, const Request& request, Lane& source, 
                               bool is_last_try) {
   if (!budget_.owner_may_take(request)) return nullptr;
   Recount recount{*this};
-  Means means{
-      {}, [&] { return heap.reclaimer.settle_own_too(source); }, share_of(heap, budget_.floor), is_last_try};
+  Means means{{},
+              [&] { return heap.reclaimer.settle_own_too(source); },
+              share_of(heap, budget_.floor),
+              may_overflow(),
+              is_last_try};
   if (may_grow) means.room = [&] { return budget_.room(); };
   return heap.arena.take_from_supply(range_size(request), source, in_use_of(heap), means);
 }

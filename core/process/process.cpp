@@ -33,7 +33,7 @@ Process::Process() {
     if (!pinned) return environment::pinned_limit(host::total_memory());
     return pinned->limit() - pinned->with_ledger([](Ledger& ledger) { return ledger.in_use; });
   };
-  pager.warn = warn;
+  pager.notices.warn = warn;
   sleeper.owner_of_wakes = [] { return process.owners.named("wake"); };
 }
 

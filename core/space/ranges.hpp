@@ -1,6 +1,7 @@
 // Ranges of addresses, and bitmap bins that find a close fit among them in constant time. Plain arithmetic.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstddef>
@@ -34,6 +35,13 @@ struct Span {
 
   Address end() const { return start + size; }
 };
+
+// The least that covers both. An empty one counts for nothing.
+inline Span around(Span one, Span other) {
+  if (one.size == 0 || other.size == 0) return one.size ? one : other;
+  Address start = std::min(one.start, other.start);
+  return {start, std::max(one.end(), other.end()) - start};
+}
 
 // Joins it to the last, if it follows that.
 inline void add_to_runs(std::vector<Span>& runs, Span next) {
@@ -82,10 +90,13 @@ struct Range {
   bool subdivided = false;
   Users users = Users::own_stream;
   // The rest is only for what is in the block table.
+  bool is_left_off_card = false;   // by the pager's choice, at its last use
+  bool is_newly_visited = false;   // that use did not follow one by the same kernel
   alignas(4) uint16_t region = 0;  // so that one instruction tests these three
   Rest rest = Rest::awake;
   bool sleeps_alone = false;          // and not with the process. It stays set if mere use wakes the block
-  uint32_t used_at = 0, used_by = 0;  // the last launch that named it, and that one's kernel
+  uint32_t made_at = 0, used_at = 0;  // in launches
+  uint32_t used_by = 0;               // the last kernel that named it
 
   bool is_plain() const { return !region && rest == Rest::awake && !sleeps_alone; }
   bool is_awake() const { return rest == Rest::awake; }

@@ -43,9 +43,10 @@ class Aliases {
   // Wherever an alias has any of these runs of pages, which are in order.
   std::vector<Pages::Image> images_of(std::span<const Span> runs) const;
   void reopen();
-  template <class Visit>
-  void for_each_reservation(Visit visit) const {
-    for (const auto& [start, alias] : by_address_) visit(alias->addresses);
+  Span bounds() const {
+    return by_address_.empty()
+               ? Span{}
+               : around(by_address_.begin()->second->addresses, by_address_.rbegin()->second->addresses);
   }
   bool has_address(Address address) const {
     auto next = by_address_.upper_bound(address);

@@ -11,7 +11,13 @@ Cut PageSizes::cut(Zone zone, size_t block, size_t reserved, size_t ceiling) con
   return {page, !has_habit() && block % kPageSize != 0};
 }
 
+Cut PageSizes::standard_cut(Zone zone, size_t block, size_t reserved, size_t ceiling) const {
+  size_t page = std::min((reserved + block) / rules_.pages_in_a_hurry, ceiling / rules_.pages_per_ceiling);
+  return {std::bit_floor(std::clamp(page, kPageSize, rules_.largest_page[zone])), false, true};
+}
+
 size_t PageSizes::step(Cut cut, size_t reserved) const {
+  if (cut.is_standard) return cut.largest;
   if (!has_habit() || reserved >= last_peak_) return kPageSize;
   size_t regrown = reserved - std::min(reserved, last_trough_);
   return std::clamp(round_down(regrown / 2, kPageSize), kPageSize, cut.largest);

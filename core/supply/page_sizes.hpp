@@ -25,7 +25,8 @@ struct PageRules {
 // How to cut one growth into pages.
 struct Cut {
   size_t largest = kPageSize;
-  bool ends_small = false;  // the last page is a smallest one, since the next block will share it
+  bool ends_small = false;   // the last page is a smallest one, since the next block will share it
+  bool is_standard = false;  // each page is a power of two
 };
 
 class PageSizes {
@@ -43,7 +44,10 @@ class PageSizes {
   size_t largest_page() const { return rules_.largest_page.back(); }
   // `ceiling`: the most that the pool could ever hold.
   Cut cut(Zone zone, size_t block, size_t reserved, size_t ceiling) const;
-  // What growth is rounded up to. It is more than a smallest page only for memory that is coming back.
+  // For a pool that may overflow. A page in host memory serves only one of its own size, and is slow to make.
+  Cut standard_cut(Zone zone, size_t block, size_t reserved, size_t ceiling) const;
+  // What growth is rounded up to. It is more than a smallest page only for such a pool, or memory that is
+  // coming back.
   size_t step(Cut cut, size_t reserved) const;
 
   // A block that may have large pages was placed, with or without growth.

@@ -101,12 +101,15 @@ Range* PageSupply::obtain_on_blank_pages(const Need& need) {
   size_t shortfall = shortfall_of(need, holes);
   if (shortfall > need.room) return nullptr;
   Zone zone = need.for_small_blocks ? 0 : growth_zone(need);
+  Cut cut = cut_for(need, zone);
+  if (size_t whole = round_up(shortfall, cut.largest); whole <= need.room) shortfall = whole;
   std::optional<Pages::Growth> plain = need.for_small_blocks ? std::nullopt : plan(need, holes);
+  if (plain) plain->size = std::min(round_up(plain->size, cut.largest), plain->gap->size);
   Range* range = nullptr;
   bool has_fit = fits([&] {
     pages_.grow(
-        plain && plain->size <= shortfall ? std::vector{*plain} : pages_.plan_anywhere(shortfall, zone),
-        {cut_for(need, zone).largest}, true);
+        plain && plain->size <= shortfall ? std::vector{*plain} : pages_.plan_anywhere(shortfall, zone), cut,
+        true);
     if ((range = reuse(need, reach))) return;
     holes = space_.holes(need.lane, reach);
     if (shortfall_of(need, holes) == 0) range = aliases_.stitch(holes, need.size);
@@ -146,7 +149,9 @@ bool PageSupply::remake(const Need& need, size_t bytes) {
   };
   if (std::ranges::none_of(space_.holes(need.lane, reach), has_page)) return false;
 
-  size_t page = std::min(cut_for(need, need.zone).largest, round_up(need.size, kPageSize));
+  Cut cut = cut_for(need, need.zone);
+  size_t page = std::min(cut.largest, cut.is_standard ? std::bit_floor(round_up(need.size, kPageSize))
+                                                      : round_up(need.size, kPageSize));
   size_t freed = give_back(bytes, need.zone + 1, reach.most);
   if (freed < bytes) {
     bool has_nearly_all = need.lane.bytes / 8 > space_.clean.bytes;
@@ -155,7 +160,7 @@ bool PageSupply::remake(const Need& need, size_t bytes) {
     // A stream that is alone has no use for clean memory: it would only cut its holes in two.
     if (has_nearly_all && need.lane.bytes == 0) space_.move(space_.clean, need.lane, now, now);
   }
-  return freed > 0 && grow(freed, freed, need.zone, {page});
+  return freed > 0 && grow(freed, freed, need.zone, {page, false, cut.is_standard});
 }
 
 std::optional<Pages::Growth> PageSupply::plan(const Need& need, const Holes& holes) {
@@ -168,7 +173,9 @@ std::optional<Pages::Growth> PageSupply::plan(const Need& need, const Holes& hol
 }
 
 Cut PageSupply::cut_for(const Need& need, Zone zone) const {
-  return need.sizes.cut(zone, need.size, reserved(), std::min(reserved() + need.room, pages_.capacity()));
+  size_t ceiling = std::min(reserved() + (need.means.adds_blank_pages ? 0 : need.room), pages_.capacity());
+  return need.means.may_overflow ? need.sizes.standard_cut(zone, need.size, reserved(), ceiling)
+                                 : need.sizes.cut(zone, need.size, reserved(), ceiling);
 }
 
 // Pages go where the most blocks may use them.
@@ -191,7 +198,11 @@ Range* PageSupply::grow_in_place(const Need& need, Pages::Growth growth) {
 Range* PageSupply::stitch(const Need& need, Reach reach, size_t shortfall) {
   Zone zone = std::min(growth_zone(need), std::max<Zone>(1, need.sizes.zone_for(shortfall)));
   if (is_for_scraps(need, shortfall, reserved())) zone = 0;
-  if (shortfall > 0 && !grow(shortfall, need.room, zone, {cut_for(need, zone).largest})) return nullptr;
+  Cut cut = cut_for(need, zone);
+  cut.ends_small = false;
+  if (size_t whole = round_up(shortfall, cut.largest); cut.is_standard && whole <= need.room)
+    shortfall = whole;
+  if (shortfall > 0 && !grow(shortfall, need.room, zone, cut)) return nullptr;
   try {
     return space_.search(need.lane, reach, [&](const Holes& holes) {
       Range* range = space_.carve_best(holes, need.size);

@@ -1,6 +1,8 @@
 // The policy over mapped pages: when to grow, when to stitch, and when to remake large pages as small ones.
 #pragma once
 
+#include <numeric>
+
 #include "supply/aliases.hpp"
 #include "supply/supply.hpp"
 
@@ -23,11 +25,9 @@ class PageSupply final : public Supply {
   void open_to(int device) override;
   std::vector<PageRef> pages_under(Address start, size_t size, PageListener listener) override;
   bool has_address(Address address) const { return pages_.is_home(address) || aliases_.has_address(address); }
-
-  template <class Visit>
-  void for_each_reservation(Visit visit) const {
-    std::ranges::for_each(pages_.homes(), visit);
-    aliases_.for_each_reservation(visit);
+  // All its addresses lie within these.
+  Span bounds() const {
+    return std::accumulate(pages_.homes().begin(), pages_.homes().end(), aliases_.bounds(), around);
   }
 
   Pages& pages() { return pages_; }

@@ -106,9 +106,10 @@ void Pages::grow(std::span<const Growth> growths, Cut cut, bool are_blank) {
     places.push_back({gap->start, {gap->start, size}});
     size_t largest = gap->zone == 0 ? kPageSize : cut.largest;
     if (cut.ends_small) fresh[gap->start + (size -= kPageSize)] = {.size = kPageSize, .is_asleep = are_blank};
-    // Of nearly one size, since the largest decide what a block pins.
-    for (size_t count = round_up(size, largest) / largest; count > 0; --count) {
-      size_t page = round_down(size / count, kPageSize);
+    while (size > 0) {
+      // Else of nearly one size, since the largest decide what a block pins.
+      size_t page = cut.is_standard ? std::min(largest, size & -size)
+                                    : round_down(size / (round_up(size, largest) / largest), kPageSize);
       fresh[gap->start + (size -= page)] = {.size = page, .is_asleep = are_blank};
     }
   }

@@ -3,6 +3,7 @@
 
 #include "intercept/room.hpp"
 #include "intercept/work/arguments.hpp"
+#include "intercept/work/stages.hpp"
 #include "intercept/work/work.hpp"
 
 namespace vrampool::core::watch {
@@ -12,18 +13,11 @@ using Words = std::vector<Address>;
 struct Graph {
   std::unordered_map<CUgraphNode, Words> by_node;
   std::optional<Words> all{};  // in order, and none twice
+  std::shared_ptr<Stages> stages{};
 };
 
 std::mutex graphs_mutex;
 auto& graphs = *new std::unordered_map<CUgraphExec, Graph>;
-
-std::vector<CUgraphNode> nodes_of(CUgraph graph) {
-  size_t count = 0;
-  cu().check(cu().GraphGetNodes(graph, nullptr, &count), "cuGraphGetNodes");
-  std::vector<CUgraphNode> nodes(count);
-  if (count > 0) cu().check(cu().GraphGetNodes(graph, nodes.data(), &count), "cuGraphGetNodes");
-  return nodes;
-}
 
 template <class Parameters>
 void name_parameters(Names& names, const Parameters* parameters) {
@@ -87,12 +81,13 @@ Graph read(CUgraph source) {
   return graph;
 }
 
+bool may_overflow() {
+  return process.any_pool([](Pool& pool) { return pool.may_overflow(); });
+}
+
 // XLA sets its graphs anew at every step, and a program whose blocks never move alone should not pay for
 // that.
-bool are_worth_reading() {
-  return regions::any() || process.expects_spills ||
-         process.any_pool([](Pool& pool) { return pool.may_overflow(); });
-}
+bool are_worth_reading() { return regions::any() || process.expects_spills || may_overflow(); }
 
 // The driver checks the addresses of copies and fills.
 template <class Name>
@@ -100,22 +95,25 @@ CUresult prepare(Call& call, Name name) {
   return as_work(call, name, [&] { return pass_on_with_room(call, Kind::device, kAnyDevice, 0); });
 }
 
-CUresult read_into(Call& call, const CUgraphExec* made, CUgraph source) {
+CUresult read_into(Call& call, const CUgraphExec* made, CUgraph source, bool is_new) {
   if (!are_worth_reading()) return prepare(call, names_nothing);
   Graph graph = read(source);
   CUresult result = prepare(call, [&](Names& names) {
     for (const auto& [node, words] : graph.by_node) names.add_all(words);
   });
-  if (result == CUDA_SUCCESS) (void(std::lock_guard(graphs_mutex)), graphs[*made] = std::move(graph));
+  if (result != CUDA_SUCCESS) return result;
+  if (is_new && may_overflow()) graph.stages = Stages::of(*made, source);
+  std::lock_guard lock(graphs_mutex);
+  std::swap(graphs[*made], graph);
   return result;
 }
 
 CUresult instantiate(Call& call, CUgraphExec* made, CUgraph source, Word, Word, Word) {
-  return read_into(call, made, source);
+  return read_into(call, made, source, true);
 }
 
 CUresult update(Call& call, CUgraphExec graph, CUgraph source, Word, Word) {
-  return read_into(call, &graph, source);
+  return read_into(call, &graph, source, false);
 }
 
 template <class Parameters>
@@ -135,15 +133,26 @@ CUresult set_node(Call& call, CUgraphExec graph, CUgraphNode node, const Paramet
 template <class Parameters, size_t kPosition>
 CUresult describe_node(Call& call, Word a, Word b, Word c, Word d, Word e, Word f) {
   auto* parameters = reinterpret_cast<const Parameters*>(std::array{a, b, c, d, e, f}[kPosition]);
+  // A child graph may take the place of another, or hand its nodes over.
+  if constexpr (std::is_same_v<Parameters, CUgraphNodeParams>)
+    if (parameters && parameters->type == CU_GRAPH_NODE_TYPE_GRAPH &&
+        (kPosition == 1 || Stages::is_source(parameters->graph.graph)))
+      Stages::note_edit();
   return prepare(call, [&](Names& names) { names.scan(parameters, sizeof *parameters); });
 }
 
 CUresult upload(Call& call, Word, Word) { return prepare(call, names_nothing); }
 
 CUresult destroy(Call& call, CUgraphExec graph) {
-  (void(std::lock_guard(graphs_mutex)), graphs.erase(graph));
+  auto forgotten = (void(std::lock_guard(graphs_mutex)), graphs.extract(graph));
   return call.pass_on();
 }
+
+CUresult destroy_source(Call& call, CUgraph source) {
+  return Stages::puts_off_destroying(source) ? CUDA_SUCCESS : call.pass_on();
+}
+
+CUresult destroy_node(Call& call, Word) { return Stages::note_edit(), call.pass_on(); }
 
 }  // namespace
 
@@ -163,11 +172,42 @@ void name_graph(Names& names, CUgraphExec handle) {
   names.words.insert(names.words.end(), first, std::lower_bound(first, graph.all->end(), names.heeded.end()));
 }
 
+std::optional<CUresult> launch_in_pieces(Call& call, CUgraphExec handle, Stream stream) {
+  std::unique_lock lock(graphs_mutex);
+  auto found = graphs.find(handle);
+  std::shared_ptr<Stages> stages = found == graphs.end() ? nullptr : found->second.stages;
+  if (!stages || !stages->is_usable()) return std::nullopt;
+  lock.unlock();
+  Names whole{.stream = stream};
+  name_graph(whole, handle);
+  if (!process.pager.is_better_in_pieces(whole)) return std::nullopt;
+
+  std::vector<Names> names;
+  lock.lock();
+  for (const std::vector<CUgraphNode>& nodes : stages->nodes()) {
+    names.emplace_back();
+    for (CUgraphNode node : nodes) names.back().add_all(graphs.at(handle).by_node[node]);
+  }
+  lock.unlock();
+  Stages::Choice choice(*stages);
+  if (!choice.enable(0, 0)) return std::nullopt;
+  CUresult result = CUDA_SUCCESS;
+  auto launch = [&](size_t first, size_t end) {
+    result = first < end && choice.enable(first, end) ? call.pass_on() : CUDA_ERROR_LAUNCH_FAILED;
+    return result == CUDA_SUCCESS;
+  };
+  if (!process.pager.launch_in_pieces(whole, names, launch)) return std::nullopt;
+  process.work_log.note(stream);
+  return result;
+}
+
 Hooks graph_hooks() {
   return {{"cuGraphInstantiate*", to<instantiate, 16>},
           {"cuGraphUpload_*", to<upload>},
           {"cuGraphExecUpdate_*", to<update>},
           {"cuGraphExecDestroy", to<destroy>},
+          {"cuGraphDestroy", to<destroy_source>},
+          {"cuGraphDestroyNode", to<destroy_node>},
           {"cuGraphExecKernelNodeSetParams", to<set_node<CUDA_KERNEL_NODE_PARAMS_v1>>},
           {"cuGraphExecKernelNodeSetParams_v2", to<set_node<CUDA_KERNEL_NODE_PARAMS_v2>>},
           {"cuGraphExecMemcpyNodeSetParams", to<set_node<CUDA_MEMCPY3D>>},

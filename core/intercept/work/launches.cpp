@@ -40,9 +40,10 @@ struct PlainLaunch {
 }
 
 template <class Name>
-CUresult launch_on(Call& call, CUstream handle, void** extra, Name name) {
+CUresult launch_on(Call& call, CUstream handle, void** extra, Name name_words) {
   count_launch();
   Stream stream = call.stream(handle);
+  auto name = [&](Names& names) { names.stream = stream, name_words(names); };
   // A launch has done nothing when it runs out of memory.
   auto pass_on = [&] { return pass_on_with_room(call, Kind::device, kAnyDevice, 0); };
   if (process.work_log.is_kept() && leaves_log_out(call, stream, extra)) return as_work(call, name, pass_on);
@@ -73,6 +74,9 @@ CUresult launch_configured(Call& call, const CUlaunchConfig* config, CUfunction 
 }
 
 CUresult launch_graph(Call& call, CUgraphExec graph, CUstream stream) {
+  if (process.residency.has_any_to_heed() && !comes_from_a_tool(call))
+    if (std::optional<CUresult> result = launch_in_pieces(call, graph, call.stream(stream)))
+      return count_launch(), *result;
   return launch_on(call, stream, nullptr, [=](Names& names) { name_graph(names, graph); });
 }
 

@@ -25,8 +25,9 @@ CUresult as_work(const Call& call, Name name, PassOn pass_on) {
     }
   }
   WorkScope work(process.residency, std::adopt_lock);
+  std::unique_ptr<Pager::Lap> lap;
   try {
-    process.pager.prepare_for(name);
+    lap = process.pager.prepare_for(name);
   } catch (const std::exception& error) {
     return refuse_work(error);
   }

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "driver/driver.hpp"
 #include "space/ranges.hpp"
 
 namespace vrampool::core {
@@ -16,6 +17,7 @@ struct Names {
   // What tells this kernel or graph from others. 0 for a copy or a fill, which touches each byte once.
   uintptr_t kernel = 0;
   bool is_graph = false;
+  std::optional<Stream> stream{};  // of a launch, so that it can be timed
 
   void add(Address word) {
     if (word - heeded.start < heeded.size) words.push_back(word);

@@ -2,79 +2,16 @@
 
 #include <set>
 
-#include "pool/messages.hpp"
-
 namespace vrampool::core {
-
-using namespace std::chrono_literals;
-
-void Pager::as_work(const std::function<void()>& action) { WorkScope(residency_, sleeper_), action(); }
-
-void Pager::release_spare_host_pages() noexcept {
-  residency_.for_each_pool([&](Pool& pool) { residency_.host_pages_of(pool).release_spares(); });
-}
-
-auto Pager::find(const Mover& mover, const Names& names) const -> Named {
-  Named named;
-  std::vector<Address> elsewhere;
-  for (Address word : names.words) {
-    if (!mover.is_to_heed(word)) continue;
-    if (std::optional<BlockAt> block = mover.live_block_at(word))
-      named.blocks.push_back(*block);
-    else if (names.is_graph)
-      elsewhere.push_back(word);  // what its capture made and freed is in no block
-  }
-  std::ranges::sort(named.blocks, {}, [](BlockAt block) { return block.range->start; });
-  named.blocks.erase(std::ranges::unique(named.blocks, {}, &BlockAt::range).begin(), named.blocks.end());
-  named.of_graphs = mover.pages_of_graphs_at(elsewhere);
-  return named;
-}
-
-void Pager::prepare(const std::function<void(Names&)>& name, bool insists) {
-  Names names{residency_.addresses_to_heed()};
-  name(names);
-  bool is_any_away = false, is_worth_a_try = false, is_any_asleep = false;
-  residency_.for_each_pool([&](Pool& pool) { is_any_away |= pool.has_any_away(); });
-  if (is_any_away && names.words.empty()) return;
-  {
-    Mover mover(residency_);  // if nothing is away any more, it tells the watch so
-    Named named = find(mover, names);
-    uint32_t now = mover.note_launch();
-    for (BlockAt block : named.blocks) {
-      forecast_.note_use(*block.range, names.kernel, now);
-      is_any_asleep |= !block.range->is_awake();
-    }
-    const Setback& setback = setbacks_[names.kernel != 0];
-    is_worth_a_try =
-        !std::ranges::all_of(either(mover.pages_of(named.blocks), named.of_graphs), is_on_card) &&
-        (insists || mover.sum_of(&Ledger::in_use) < setback.in_use || Clock::now() > setback.until);
-  }
-  if (!is_worth_a_try || Gate::depth() > 1) return is_any_asleep ? wake_named(names) : void();
-
-  residency_.gate.leave();
-  try {
-    fetch(names);
-  } catch (const std::exception&) {
-    // All is whole, and mapped or else behind the closed gate.
-  }
-  try {
-    if (!residency_.gate.try_enter()) sleeper_.enter_gate();
-  } catch (...) {
-    residency_.gate.enter_anyway();
-    throw;
-  }
-  // Another thread may have discarded any of its blocks meanwhile.
-  name(names = {residency_.addresses_to_heed()});
-  wake_named(names);
-}
+namespace {
 
 // A part of a block that sleeps would take room, and still count as asleep. So those come whole or not at
 // all.
-PageList Pager::worth_fetching(const Mover& mover, const Named& named,
-                               const std::function<size_t(Pool&)>& room_of) const {
-  std::set<PageAt> pages(named.of_graphs.begin(), named.of_graphs.end());
+PageList pages_to_fetch(const Mover& mover, const Blocks& blocks, const PageList& of_graphs,
+                        const std::function<size_t(Pool&)>& room_of) {
+  std::set<PageAt> pages(of_graphs.begin(), of_graphs.end());
   std::map<Pool*, size_t> rooms;
-  for (BlockAt block : named.blocks) {
+  for (BlockAt block : blocks) {
     PageList own =
         only(off_card(mover.pages_of({block})), [&](const PageAt& page) { return !pages.contains(page); });
     if (own.empty()) continue;
@@ -87,38 +24,146 @@ PageList Pager::worth_fetching(const Mover& mover, const Named& named,
   return {pages.begin(), pages.end()};
 }
 
-void Pager::fetch(const Names& names) {
-  constexpr Clock::duration kPause = 100ms;
-  Standstill standstill(residency_);
-  if (residency_.is_asleep() || !reach_soon(standstill)) return;
+}  // namespace
+
+void Pager::as_work(const std::function<void()>& action) { WorkScope(residency_, sleeper_), action(); }
+
+void Pager::release_spare_host_pages() noexcept {
+  residency_.for_each_pool([&](Pool& pool) { residency_.host_pages_of(pool).release_spares(); });
+}
+
+auto Pager::find(const Mover& mover, const Names& names) const -> Named {
+  Named named;
+  std::vector<Address> elsewhere;
+  Span heeded = mover.addresses_to_heed();
+  for (Address word : names.words) {
+    if (word - heeded.start >= heeded.size) continue;
+    if (std::optional<BlockAt> block = mover.live_block_at(word))
+      named.blocks.push_back(*block);
+    else if (names.is_graph)
+      elsewhere.push_back(word);  // what its capture made and freed is in no block
+  }
+  std::ranges::sort(named.blocks, {}, [](BlockAt block) { return block.range->start; });
+  named.blocks.erase(std::ranges::unique(named.blocks, {}, &BlockAt::range).begin(), named.blocks.end());
+  if (!elsewhere.empty()) named.of_graphs = off_card(mover.pages_of_graphs_at(elsewhere));
+  return named;
+}
+
+Launch Pager::launch_of(const Mover& mover, const Named& named, const Names& names) const {
+  size_t of_graphs = bytes_of(named.of_graphs);
+  Launch launch{names.kernel, of_graphs, of_graphs, of_graphs};
+  for (BlockAt block : named.blocks) {
+    size_t bytes = mover.bytes_off_card(block);
+    launch.bytes += block.range->size;
+    launch.off_card += bytes;
+    launch.newly_visited += block.range->is_newly_visited ? bytes : 0;
+  }
+  if (!named.blocks.empty() && mover.is_paging()) launch.pool = named.blocks[0].pool;
+  return launch;
+}
+
+auto Pager::look_at(const Names& names, bool insists) -> Look {
+  Mover mover(residency_);  // if nothing is away any more, it tells the watch so
+  notices.note_paging(mover, times_.collect(mover));
+  Named named = find(mover, names);
+  Look look{.resumed = chooser_.note_launch(mover, named.blocks, names.kernel)};
+  look.is_any_asleep = !std::ranges::all_of(named.blocks, &Range::is_awake, &BlockAt::range);
+  Launch launch = launch_of(mover, named, names);
+  const Setback& setback = setbacks_[names.kernel != 0];
+  look.wants_fetch =
+      launch.off_card > 0 &&
+      (insists || mover.sum_of(&Ledger::in_use) < setback.in_use || Clock::now() > setback.until) &&
+      (!named.of_graphs.empty() || !to_fetch(mover, named, launch).empty());
+  if (times_.is_worth_timing(launch)) look.to_time = launch;
+  return look;
+}
+
+auto Pager::prepare(const std::function<void(Names&)>& name, bool insists) -> std::unique_ptr<Lap> {
+  Names names{residency_.addresses_to_heed()};
+  names.words.reserve(128);
+  name(names);
+  bool is_any_away = false;
+  residency_.for_each_pool([&](Pool& pool) { is_any_away |= pool.has_any_away(); });
+  if (is_any_away && names.words.empty()) return nullptr;
+  Look look = look_at(names, insists);
+  if (!look.wants_fetch || Gate::depth() > 1)
+    return begin_lap(look.is_any_asleep ? wake_named(names) : look.to_time, names.stream);
+
+  residency_.gate.leave();
+  try {
+    Standstill standstill(residency_);
+    if (!residency_.is_asleep() && reach_soon(standstill)) fetch(names, look.resumed);
+  } catch (const std::exception&) {
+    // All is whole, and mapped or else behind the closed gate.
+  }
+  try {
+    if (!residency_.gate.try_enter()) sleeper_.enter_gate();
+  } catch (...) {
+    residency_.gate.enter_anyway();
+    throw;
+  }
+  // Another thread may have discarded any of its blocks meanwhile.
+  name(names = {residency_.addresses_to_heed()});
+  return begin_lap(wake_named(names), names.stream);
+}
+
+Blocks Pager::to_fetch(Mover& mover, const Named& named, const Launch& launch) {
+  std::optional<double> passes = launch.kernel ? times_.passes_of(mover, launch) : 1;
+  Blocks blocks = named.blocks;
+  std::erase_if(blocks, [&](BlockAt block) {
+    return mover.bytes_off_card(block) == 0 ||
+           (passes && block.range->is_awake() && chooser_.is_better_left(mover, block, *passes));
+  });
+  return blocks;
+}
+
+// At a standstill.
+void Pager::fetch(const Names& names, uint32_t resumed) {
+  constexpr std::chrono::milliseconds kPause(100);
   Mover mover(residency_);
+  notices.note_paging(mover, times_.collect(mover));
+  Named named = find(mover, names);
+  Blocks blocks = to_fetch(mover, named, launch_of(mover, named, names));
+  if (blocks.empty() && named.of_graphs.empty()) return;
+
   // A copy touches each byte once, so nothing should make way for it.
   bool may_evict = names.kernel != 0;
   Setback& setback = setbacks_[may_evict] = {Clock::now() + kPause, mover.sum_of(&Ledger::in_use)};
   mover.note_standstill();
-  Named named = find(mover, names);
-  auto room_now = [&](Pool& pool) { return mover.room_on_card(pool); };
   auto room_at_best = [&](Pool& pool) {
     const Budget& budget = mover.budget_of(pool);
-    return room_now(pool) +
+    return mover.room_on_card(pool) +
            std::min(budget.ledger.on_card(), budget.ledger.unused() + (may_evict ? budget.host_room() : 0));
   };
-  make_room(mover, worth_fetching(mover, named, room_at_best), may_evict, mover.pages_of(named.blocks));
-  Mover::Plan plan = mover.plan_return(worth_fetching(mover, named, room_now));
+  PageList needed = pages_to_fetch(mover, blocks, named.of_graphs, room_at_best);
+  Chooser::Ahead ahead;
+  if (may_evict && !blocks.empty() && blocks[0].range->is_awake())
+    ahead = chooser_.to_fetch_ahead(mover, *blocks[0].pool, bytes_of(needed), resumed);
+  PageList early = mover.pages_of(ahead.blocks), wanted = either(needed, off_card(early));
+  PageList evicted =
+      make_room(mover, wanted, may_evict, either(mover.pages_of(named.blocks), early), ahead.kept_unused);
+  Mover::Plan plan = mover.plan_return(wanted, true, evicted);
+  if (plan.to_card.size() < wanted.size()) {
+    auto room = [&](Pool& pool) { return mover.room_on_card(pool) + bytes_of(evicted, &pool); };
+    plan = mover.plan_return(pages_to_fetch(mover, blocks, named.of_graphs, room), true, evicted);
+  }
   plan.to_host.clear();
-  mover.move_in(plan);
+  move(mover, plan, evicted);
   if (!plan.to_card.empty()) setback = {};
 }
 
 // Those that have come back, and those that were discarded, which must have memory wherever there is some.
-void Pager::wake_named(const Names& names) {
+// Returns the launch if it is worth timing.
+Launch Pager::wake_named(const Names& names) {
   Mover mover(residency_);
-  Blocks blocks = find(mover, names).blocks;
+  Named named = find(mover, names);
+  Launch launch = launch_of(mover, named, names);
+  Blocks& blocks = named.blocks;
   std::erase_if(blocks, [&](BlockAt block) {
     return block.range->is_awake() || (block.range->rest == Range::Rest::asleep &&
                                        !std::ranges::all_of(mover.pages_of({block}), is_on_card));
   });
-  if (blocks.empty()) return;
+  if (blocks.empty()) return times_.is_worth_timing(launch) ? launch : Launch{};
   PageList pages = mover.pages_of(blocks);
   make_room(mover, pages, false);
   auto map = [&](bool may_use_card) {
@@ -134,6 +179,31 @@ void Pager::wake_named(const Names& names) {
                 std::string("it names a discarded block that the card has no room for: ") + error.what());
   }
   mover.wake(pages, blocks);
+  return {};
+}
+
+auto Pager::begin_lap(const Launch& launch, std::optional<Stream> stream) noexcept
+    -> std::unique_ptr<Lap> try {
+  if (!launch.pool || !stream) return nullptr;
+  const PoolSetting& setting = launch.pool->setting();
+  DeviceScope scope(setting.driver, setting.device);
+  if (meets_capture(*stream, setting.driver)) return nullptr;
+  return std::unique_ptr<Lap>(
+      new Lap{*this, launch, *stream, {setting.driver, setting.driver.record_time(*stream)}});
+} catch (const std::exception&) {
+  return nullptr;
+}
+
+Pager::Lap::~Lap() {
+  try {
+    Driver& driver = launch.pool->setting().driver;
+    DeviceScope scope(driver, launch.pool->setting().device);
+    OwnedEvent end(driver, driver.record_time(stream));
+    Mover mover(pager.residency_);
+    pager.times_.add({launch, std::move(start), std::move(end)});
+  } catch (const std::exception&) {
+    // The kernel is timed at its next launch.
+  }
 }
 
 bool Pager::admit(Pool& pool, Range& range) {
@@ -150,95 +220,47 @@ bool Pager::admit(Pool& pool, Range& range) {
   Mover mover(residency_);
   if (is_still) mover.note_standstill();
   PageList pages = mover.pages_of({block});
-  make_room(mover, pages, is_still, pages);
+  move(mover, {}, make_room(mover, pages, is_still, pages));
   Mover::Plan plan = mover.plan_return(pages);
   // A gap between blocks that sleep is better than a failure, since the card may have no other.
   PageList shared = only(without(pages, mover.own_pages(block)), is_on_host);
   if (!mover.has_room_for(plan, true, shared)) return false;
   mover.move_in(plan);
   mover.wake(pages, {});
-  warn_of_overflow(mover);
+  notices.note_overflow(mover);
   return true;
 }
 
-// Nothing tells long work from endless work, such as a posted receive that waits for this very thread. So
-// work that has outlasted one wait is not waited for again, and waits that come to nothing take a tenth of
-// the time at most.
-bool Pager::reach_soon(Standstill& standstill) {
-  constexpr Clock::duration kMoment = 2ms, kLeastPatience = 250ms, kMostPatience = 2s;
-  const PoolSetting& setting = residency_.first_pool()->setting();
-  if (!setting.is_watched || Gate::depth() > 0 || !setting.captures.open().empty()) return false;
-  DeviceScope scope(setting.driver, device_in_use(setting.driver));
-  if (stuck_ && (stuck_->poll(), stuck_->finished() == 0)) return false;
-  stuck_.reset();
-
-  Clock::time_point began = Clock::now();
-  bool is_patient = began >= impatient_until_;
-  patience_ = std::max(patience_, kLeastPatience);
-  if (!standstill.reach(began + (is_patient ? patience_ : kMoment))) {
-    if (is_patient)
-      patience_ = std::max(patience_ / 8 * 7, std::min(4 * (Clock::now() - began), kMostPatience));
-    return true;
-  }
-  if (is_patient) {
-    impatient_until_ = Clock::now() + 9 * (Clock::now() - began);
-    patience_ = std::min(2 * patience_, kMostPatience);
-  }
-  Fences fences(setting.driver, setting.captures);
-  if (fences.record()) stuck_.emplace(std::move(fences));
-  return false;
-}
-
-// From the pools' unused pages, and then by eviction, which needs a standstill.
-void Pager::make_room(Mover& mover, const PageList& wanted, bool may_evict, const PageList& spared) {
-  PageList away = off_card(wanted);
+// Gives the pools' unused pages back. Returns those that must be evicted too, which needs a standstill.
+PageList Pager::make_room(Mover& mover, const PageList& wanted, bool may_evict, const PageList& spared,
+                          size_t kept_unused) {
+  PageList away = off_card(wanted), evicted;
   for (Pool* pool : mover.pools()) {
     size_t bytes = bytes_of(away, pool);
     auto missing = [&] { return bytes == 0 ? 0 : bytes - std::min(bytes, mover.room_on_card(*pool)); };
-    if (size_t lacking = missing()) mover.release_unused(*pool, lacking);
-    size_t lacking = may_evict && mover.budget_of(*pool).host_room() > 0 ? missing() : 0;
-    if (lacking == 0) continue;
-    // A little more spares the next small request a standstill.
-    size_t least = std::min(64 * kMiB, mover.budget_of(*pool).ledger.on_card() / 32);
-    mover.move_out(coldest(mover, *pool, std::max(lacking, least), spared), Mover::As::overflow, nullptr,
-                   [] {});
-    warn_of_overflow(mover);
-  }
-}
-
-// A page is needed when the first of its blocks is. Pages of graphs stay, since nothing tells when those are.
-PageList Pager::coldest(const Mover& mover, Pool& pool, size_t bytes, const PageList& spared) const {
-  std::map<PageAt, uint32_t> next_uses;
-  for (BlockAt block : mover.blocks_where([&](BlockAt one) { return one.pool == &pool; })) {
-    uint32_t next = block.range->is_awake() ? forecast_.next_use(*block.range, mover.launches()) : UINT32_MAX;
-    for (const PageAt& page : mover.pages_of({block}))
-      if (is_on_card(page)) next_uses[page] = std::min(next_uses.try_emplace(page, next).first->second, next);
-  }
-  for (const PageList& pages :
-       {spared, mover.immovable_pages(), mover.pages_of_graphs([](RegionId) { return true; })})
-    for (const PageAt& page : pages) next_uses.erase(page);
-
-  std::vector<std::pair<PageAt, uint32_t>> latest_first(next_uses.begin(), next_uses.end());
-  std::ranges::stable_sort(latest_first, std::greater(), [](const auto& entry) { return entry.second; });
-  PageList chosen;
-  size_t host_room = mover.budget_of(pool).host_room(), found = 0;
-  for (const auto& [page, next] : latest_first)
-    if (found < bytes && found + page.span.size <= host_room) found += chosen.emplace_back(page).span.size;
-  std::ranges::sort(chosen);
-  return chosen;
-}
-
-void Pager::warn_of_overflow(const Mover& mover) {
-  for (Pool* pool : mover.pools()) {
     const Budget& budget = mover.budget_of(*pool);
-    if (!warn || budget.overflow_limit == 0 || budget.ledger.overflow == 0 ||
-        has_warned_[pool->setting().device])
-      continue;
-    has_warned_[pool->setting().device] = true;
-    warn(title_of(pool->setting()) + " is full at " +
-         format_size(std::min(budget.limit, budget.ledger.on_card() + mover.room_on_card(*pool))) +
-         ", and has begun to overflow into host memory. Moving blocks back and forth takes time");
+    size_t spare = budget.ledger.unused() - std::min(budget.ledger.unused(), kept_unused);
+    if (size_t lacking = std::min(missing(), spare)) mover.release_unused(*pool, lacking);
+    size_t lacking = missing();
+    if (lacking == 0) continue;
+    if (may_evict && budget.host_room() > 0) {
+      if (kept_unused == 0) chooser_.note_full(mover, *pool);
+      // A little more spares the next small request a standstill.
+      size_t least = std::min(128 * kMiB, budget.ledger.on_card() / 32);
+      evicted = either(evicted, chooser_.to_evict(mover, *pool, std::max(lacking, least), spared));
+    }
+    if (size_t found = bytes_of(evicted, pool); kept_unused > 0 && found < lacking)
+      mover.release_unused(*pool, lacking - found);
   }
+  return evicted;
+}
+
+void Pager::move(Mover& mover, const Mover::Plan& plan, const PageList& evicted) {
+  size_t bytes = bytes_of(evicted) +
+                 bytes_of(only(plan.to_card, [](const PageAt& page) { return !page.record->is_asleep; }));
+  mover.move_in(plan, evicted);
+  notices.note_overflow(mover);
+  notices.note_paging(mover, static_cast<double>(bytes) * mover.bus_seconds_per_byte());
 }
 
 }  // namespace vrampool::core

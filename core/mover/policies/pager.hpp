@@ -2,10 +2,11 @@
 // can't come soon is used where it lies.
 #pragma once
 
-#include <bitset>
-
-#include "mover/policies/forecast.hpp"
+#include "mover/policies/chooser.hpp"
+#include "mover/policies/kernel_times.hpp"
 #include "mover/policies/names.hpp"
+#include "mover/policies/notices.hpp"
+#include "mover/policies/patience.hpp"
 #include "mover/policies/sleeper.hpp"
 
 namespace vrampool::core {
@@ -14,29 +15,50 @@ class Pager final : public Keeper {
  public:
   Pager(Residency& residency, Sleeper& sleeper) : residency_(residency), sleeper_(sleeper) {}
 
+  // Times the work that is queued on the stream while it lives.
+  struct Lap {
+    Pager& pager;
+    Launch launch;
+    Stream stream;
+    OwnedEvent start;
+    ~Lap();
+  };
+
   // For a call that is inside the gate, and has queued nothing yet. `name` adds to the Names that it is
-  // given. It throws only if the call would fault.
+  // given. It throws only if the call would fault. Keep the result until the call returns.
   template <class Name>
-  void prepare_for(Name name) {
+  std::unique_ptr<Lap> prepare_for(Name name) {
     if (residency_.has_any_to_heed()) [[unlikely]]
-      prepare(std::ref(name));
+      return prepare(std::ref(name));
+    return nullptr;
   }
   // `insists`: however lately fetching has been of no use.
-  void prepare(const std::function<void(Names&)>& name, bool insists = false);
+  std::unique_ptr<Lap> prepare(const std::function<void(Names&)>& name, bool insists = false);
+
+  // pieces.cpp. For a graph's launch, outside the gate.
+  bool is_better_in_pieces(const Names& graph);
+  // `launch` queues a run of the stages, or says that it has failed. An empty run stands for one that can't
+  // be queued. False if nothing was launched.
+  bool launch_in_pieces(const Names& graph, const std::vector<Names>& stages,
+                        const std::function<bool(size_t first, size_t end)>& launch);
 
   void as_work(const std::function<void()>& action) override;
   bool admit(Pool& pool, Range& block) override;
   void release_spare_host_pages() noexcept override;
   bool is_needed_for_work() const override { return residency_.has_any_to_heed(); }
 
-  // Runs under the pools' locks, when one first overflows.
-  void (*warn)(const std::string& text) = nullptr;
+  Notices notices;
 
  private:
   // What a call names.
   struct Named {
     Blocks blocks;
     PageList of_graphs;
+  };
+  struct Look {
+    bool wants_fetch = false, is_any_asleep = false;
+    uint32_t resumed = 0;
+    Launch to_time{};
   };
   // When fetching last brought nothing. It is tried again once less is in use, or after a while.
   struct Setback {
@@ -45,27 +67,28 @@ class Pager final : public Keeper {
   };
 
   Named find(const Mover& mover, const Names& names) const;
-  PageList worth_fetching(const Mover& mover, const Named& named,
-                          const std::function<size_t(Pool&)>& room_of) const;
-  void fetch(const Names& names);
-  void wake_named(const Names& names);
-  bool reach_soon(Standstill& standstill);
-  void make_room(Mover& mover, const PageList& wanted, bool may_evict, const PageList& spared = {});
-  PageList coldest(const Mover& mover, Pool& pool, size_t bytes, const PageList& spared) const;
-  void warn_of_overflow(const Mover& mover);
+  Launch launch_of(const Mover& mover, const Named& named, const Names& names) const;
+  Look look_at(const Names& names, bool insists);
+  Blocks to_fetch(Mover& mover, const Named& named, const Launch& launch);
+  std::vector<size_t> ends_of_pieces(const std::vector<Names>& stages);
+  void fetch(const Names& names, uint32_t resumed);
+  Launch wake_named(const Names& names);
+  std::unique_ptr<Lap> begin_lap(const Launch& launch, std::optional<Stream> stream) noexcept;
+  PageList make_room(Mover& mover, const PageList& wanted, bool may_evict, const PageList& spared = {},
+                     size_t kept_unused = 0);
+  void move(Mover& mover, const Mover::Plan& plan, const PageList& evicted);
+  bool reach_soon(Standstill& standstill) {
+    return patience_.reach(standstill, residency_.first_pool()->setting());
+  }
 
   Residency& residency_;
   Sleeper& sleeper_;
+  Patience patience_;
 
   // Under the pools' locks.
-  Forecast forecast_;
+  Chooser chooser_;
+  KernelTimes times_;
   Setback setbacks_[2];  // of copies, and of kernels
-  std::bitset<environment::kMostDevices> has_warned_;
-
-  // Under the residency's turn.
-  std::optional<Fences> stuck_;  // work that outlasted a wait
-  Clock::duration patience_{};
-  Clock::time_point impatient_until_{};
 };
 
 // For the length of a call that queues GPU work.

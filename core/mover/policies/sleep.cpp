@@ -95,7 +95,7 @@ auto Sleeper::sleep(const SleepOrder& order, const Backups& backups) -> Stayed {
     auto is_emptied = [&](Heap& heap) { return plan.heaps[heap.number]; };
     mover.drop_idle_aliases(is_emptied);
     mover.move_in({.to_card = {}, .to_host = stored, .without_room = {}});
-    mover.move_out(leaving, Mover::As::asleep, is_by_name ? nullptr : &backups, [&] {
+    mover.put_to_sleep(leaving, is_by_name ? nullptr : &backups, [&] {
       for (BlockAt block : plan.blocks) {
         Range& range = *block.range;
         bool is_lost = has(order.discarded, range.region) || range.rest == Rest::discarded;

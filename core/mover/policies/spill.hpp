@@ -28,7 +28,7 @@ inline bool spill(Residency& residency, Address start, Seconds timeout) {
     PageList pages = pages_to_spill(mover, block);
     if (pages.empty()) return;
     mover.require_room_on_host(bytes_of(pages), mover.spare_host_pages());
-    mover.move_out(pages, Mover::As::asleep, nullptr, [&] {
+    mover.put_to_sleep(pages, nullptr, [&] {
       block->range->sleeps_alone = has_left = true;
       mover.count_as(*block, Range::Rest::asleep);
     });

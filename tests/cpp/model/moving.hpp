@@ -138,11 +138,13 @@ class MovingProgram {
   // As the watch does. False if the call is refused.
   bool work(const Names& named, const std::function<void()>& call) {
     std::optional<WorkScope> scope;
+    std::unique_ptr<Pager::Lap> lap;
     auto name = [&](Names& names) {
-      names.kernel = named.kernel, names.is_graph = named.is_graph;
+      names.kernel = named.kernel, names.is_graph = named.is_graph, names.stream = named.stream;
       for (Address word : named.words) names.add(word);
     };
-    return attempt([&] { scope.emplace(residency_, sleeper_), pager_.prepare_for(name); }) && (call(), true);
+    return attempt([&] { scope.emplace(residency_, sleeper_), lap = pager_.prepare_for(name); }) &&
+           (call(), true);
   }
 
   template <class Visit>
@@ -187,8 +189,8 @@ class MovingProgram {
     is_hidden ? void(kernel.table = reinterpret_cast<Address>(table.data()))
               : kernel.arrays.push_back(block->start);
     if (below(4) == 0) kernel.stale = {live_[below(live_.size())].start + below(512), last_freed_};
-    uint64_t out_before = ledger().paged_out;
-    if (!work({.words = kernel.arguments(), .kernel = 1 + below(3)},
+    uint64_t out_before = ledger().paging.out;
+    if (!work({.words = kernel.arguments(), .kernel = 1 + below(3), .stream = block->stream},
               [&] { device_.launch(kernel, block->stream); })) {
       require(met_fault() || residency_.is_asleep(), "a launch was refused");
       return;
@@ -196,7 +198,7 @@ class MovingProgram {
     ++block->value;
     if (std::exchange(block->is_discarded, false)) sights.insert("a block came back as zeros");
     if (!was_on_card && is_on_card(*block)) sights.insert("a block came back");
-    if (ledger().paged_out > out_before) sights.insert("a block made way");
+    if (ledger().paging.out > out_before) sights.insert("a block made way");
     if (!is_on_card(*block))
       sights.insert(is_hidden ? "a hidden pointer led off the card" : "a block was used where it lay");
   }
@@ -311,13 +313,13 @@ class MovingProgram {
     if (graphs_.empty()) return;
     Graph& graph = graphs_[below(graphs_.size())];
     if (capturing_ && capturing_->stream == graph.stream) return;
-    uint64_t in_before = ledger().paged_in;
+    uint64_t in_before = ledger().paging.in;
     Names names{.words = device_.arguments_of_graph(graph.handle), .kernel = graph.handle, .is_graph = true};
     bool was_asleep = residency_.is_asleep();
     if (!work(names, [&] { device_.launch_graph(graph.handle, graph.stream); }) || !graph.input) return;
     ++block_at(graph.input).value;
     block_at(graph.input).is_discarded = false;
-    if (!was_asleep && ledger().paged_in > in_before) sights.insert("a graph brought its memory back");
+    if (!was_asleep && ledger().paging.in > in_before) sights.insert("a graph brought its memory back");
   }
 
   void drop_graph(std::vector<Graph>::iterator graph) {

@@ -335,6 +335,7 @@ int main(int count, char** arguments) {
                    CASE(threads_work_while_another_sleeps),
                    CASE(kernels_copies_fills_and_graphs_bring_sleeping_blocks_back),
                    CASE(a_graph_with_no_room_runs_where_its_blocks_sleep),
+                   CASE(a_slow_graph_that_does_not_fit_runs_in_pieces_and_can_sleep),
                    CASE(a_provider_wakes_a_sleeper_and_a_tool_does_not),
                    CASE(a_late_start_beside_launches_can_sleep),
                    CASE(calls_of_many_kinds_meet_a_late_start),
