@@ -1,0 +1,1 @@
+"""Recorded sequences of launches, on which the pager is worked out with no GPU."""
