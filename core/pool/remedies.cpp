@@ -113,7 +113,12 @@ Range* Pool::take_with_overflow(Heap& heap, const Request& request, Lane& source
   if (!budget_.owner_may_take(request) || budget_.overflow_limit == 0 || !setting_.maps_pages) return nullptr;
   DeviceScope scope = heap.arena.enter();
   Recount recount{*this};
-  Means means{[&] { return budget_.room_on_card() + budget_.host_room(); }, {}, 0, true, true, true};
+  Means means{[&] { return budget_.room_on_card() + budget_.host_room(); },
+              {},
+              0,
+              budget_.overflow_limit,
+              true,
+              true};
   return heap.arena.take_from_supply(range_size(request), source, in_use_of(heap), means);
 }
 
@@ -178,7 +183,7 @@ Range* Pool::take_from_supply(Heap& heap, const Request& request, Lane& source, 
   Means means{{},
               [&] { return heap.reclaimer.settle_own_too(source); },
               share_of(heap, budget_.floor),
-              may_overflow(),
+              budget_.overflow_limit,
               is_last_try};
   if (may_grow) means.room = [&] { return budget_.room(); };
   return heap.arena.take_from_supply(range_size(request), source, in_use_of(heap), means);

@@ -174,8 +174,10 @@ std::optional<Pages::Growth> PageSupply::plan(const Need& need, const Holes& hol
 
 Cut PageSupply::cut_for(const Need& need, Zone zone) const {
   size_t ceiling = std::min(reserved() + (need.means.adds_blank_pages ? 0 : need.room), pages_.capacity());
-  return need.means.may_overflow ? need.sizes.standard_cut(zone, need.size, reserved(), ceiling)
-                                 : need.sizes.cut(zone, need.size, reserved(), ceiling);
+  // Such pages waste more, so the overflow must have room for that.
+  Cut standard = need.sizes.standard_cut(zone, need.size, reserved(), ceiling);
+  return need.means.overflow >= 32 * standard.largest ? standard
+                                                      : need.sizes.cut(zone, need.size, reserved(), ceiling);
 }
 
 // Pages go where the most blocks may use them.

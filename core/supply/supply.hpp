@@ -12,7 +12,8 @@ struct Means {
   std::function<size_t()> room;   // the most that the pool may grow by. Without it, the driver is not called
   std::function<Epoch()> settle;  // makes clean what has finished, with no wait, and tells the epoch
   size_t floor;
-  bool may_overflow = false, is_last_try = false;
+  size_t overflow = 0;  // that the pool may have
+  bool is_last_try = false;
   bool adds_blank_pages = false;  // which have no memory yet. The room is then for those
 };
 
