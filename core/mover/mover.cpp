@@ -85,6 +85,12 @@ Blocks Mover::blocks_where(const std::function<bool(BlockAt)>& is_wanted) const 
   return found;
 }
 
+Blocks Mover::large_blocks(Pool& pool) const {
+  Blocks found;
+  for (auto [start, block] : pool.blocks_.large_in_order()) found.push_back({&pool, block});
+  return found;
+}
+
 std::optional<BlockAt> Mover::live_block_at(Address inside) const {
   for (Pool* pool : pools_)
     if (Range* block = pool->setting().maps_pages ? pool->find_live(inside, Match::inside) : nullptr)

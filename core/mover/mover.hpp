@@ -58,6 +58,8 @@ class Mover {
 
   const std::vector<Pool*>& pools() const { return pools_; }
   Blocks blocks_where(const std::function<bool(BlockAt)>& is_wanted) const;
+  // In a time that does not grow with the number of small ones.
+  Blocks large_blocks(Pool& pool) const;
   std::optional<BlockAt> live_block_at(Address inside) const;
   // Some pool overflows, or did so lately. Then every block may have to make way.
   bool is_paging() const { return residency_.launches_to_heed_ > 0 || sum_of(&Ledger::overflow) > 0; }

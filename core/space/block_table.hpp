@@ -22,15 +22,12 @@ class BlockTable {
     hints_.resize(buckets_.size());
     Range*& hint = hints_[bucket_of(address)];
     if (hint && address - hint->start < hint->size && find(hint->start) == hint) return hint;
-    if (changes_left_ == 0) {
-      std::map<Address, Range*> fresh;
-      for_each([&](Range* block) { fresh.emplace(block->start, block); });
-      in_order_ = std::move(fresh);
-    }
-    changes_left_ = 2 * buckets_.size();
-    auto next = in_order_.upper_bound(address);
-    return next != in_order_.begin() && address < (--next)->second->end() ? hint = next->second : nullptr;
+    for (const Index& index : in_order())
+      if (auto next = index.upper_bound(address); next != index.begin() && address < (--next)->second->end())
+        return hint = next->second;
+    return nullptr;
   }
+  const std::map<Address, Range*>& large_in_order() { return in_order()[0]; }
 
   // After this, one insert() can't fail.
   void prepare() {
@@ -51,7 +48,7 @@ class BlockTable {
     *link = block->next;
     --count_;
     if (changes_left_ > 0) [[unlikely]]
-      in_order_.erase(block->start);
+      in_order_[block->size <= kLargestSmall].erase(block->start);
   }
 
   template <class Visit>
@@ -62,6 +59,17 @@ class BlockTable {
 
  private:
   static constexpr int kFirstBits = 10;
+  using Index = std::map<Address, Range*>;
+
+  const std::array<Index, 2>& in_order() {
+    if (changes_left_ == 0) {
+      std::array<Index, 2> fresh;
+      for_each([&](Range* block) { fresh[block->size <= kLargestSmall].emplace(block->start, block); });
+      in_order_ = std::move(fresh);
+    }
+    changes_left_ = 2 * buckets_.size();
+    return in_order_;
+  }
 
   size_t bucket_of(Address start) const { return start / kAlignment * 0x9E3779B97F4A7C15 >> shift_; }
   void link(Range* block) { block->next = std::exchange(buckets_[bucket_of(block->start)], block); }
@@ -75,11 +83,11 @@ class BlockTable {
 
   [[gnu::noinline]] void add_in_order(Range* block) noexcept {
     try {
-      in_order_.emplace(block->start, block);
+      in_order_[block->size <= kLargestSmall].emplace(block->start, block);
     } catch (const std::bad_alloc&) {
       changes_left_ = 1;
     }
-    if (--changes_left_ == 0) in_order_.clear();
+    if (--changes_left_ == 0) in_order_ = {};
   }
 
   std::vector<Range*> buckets_ = std::vector<Range*>(1 << kFirstBits);
@@ -87,7 +95,7 @@ class BlockTable {
   size_t count_ = 0;
   // Most programs never ask by an inner address. So this index lapses once keeping it has cost more, since
   // the last question, than making it again would.
-  std::map<Address, Range*> in_order_;
+  std::array<Index, 2> in_order_;  // of large blocks, and of small ones
   size_t changes_left_ = 0;
   // Earlier answers, since a loop asks the same again. A Range outlives its block, so a stale one is
   // harmless.

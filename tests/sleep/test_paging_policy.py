@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 import warnings
 
 import pytest
@@ -147,15 +148,61 @@ def test_a_model_leaves_when_its_turn_is_over(pool):
     assert max(turns[2:]) <= 1.35 * 32
 
 
-@pytest.mark.parametrize(("passes", "notices"), [(4000, 1), (1, 0)])
-def test_a_program_that_mostly_pages_is_told_once_what_would_end_it(pool, passes, notices):
+def test_a_block_that_is_larger_than_the_card_comes_back_as_far_as_it_fits(pool):
+    stream, table = Stream(), pool.allocate((FITTING + 4) * SIZE)
+
+    def bus_bytes_of_a_pass(kernel):
+        before = simulator.report().bus_bytes
+        simulator.touch(kernel, stream.ptr, [(table.ptr, table.nbytes)], 1)
+        return simulator.report().bus_bytes - before
+
+    for kernel in (1, 2, 1, 2):
+        bus_bytes_of_a_pass(kernel)
+    blocks(pool, stream, 56)
+    assert max([bus_bytes_of_a_pass(kernel) for kernel in 4 * (1, 2)][4:]) <= 8 * SIZE
+
+
+def test_small_blocks_make_way_and_come_back_too(pool):
+    stream = Stream()
+    cold, hot = ([pool.allocate(MIB // 2, stream) for _ in range(768)] for _ in range(2))
+    for buffers in (cold, hot, hot, cold, cold, cold):
+        before = simulator.report().bus_bytes
+        for buffer in buffers:
+            simulator.touch(1, stream.ptr, [(buffer.ptr, buffer.nbytes)], 50)
+    assert simulator.report().bus_bytes == before
+
+
+@pytest.mark.parametrize("overflow", [16 * MIB, 64 * MIB])
+def test_a_little_overflow_does_not_cost_a_program_its_fit(pool, overflow):
+    recorded, stream, live = sequence.read("lora_checkpointed"), Stream(), {}
+    pool.limit, pool.overflow = int(1.01 * recorded.peak), overflow
+    for action, numbers, *_ in recorded.steps:
+        if action == "allocate":
+            live[numbers[0]] = pool.allocate(recorded.sizes[numbers[0]], stream)
+        elif action == "free":
+            del live[numbers[0]]
+    assert vrampool.stats().paged_out == 0
+
+
+def test_a_long_kernels_own_work_is_not_paging_time(pool):
+    stream = Stream()
+    weights, paging_before = blocks(pool, stream, FITTING + 1), vrampool.stats().paging_seconds
+    before = simulator.report()
+    simulator.touch(1, stream.ptr, [(buffer.ptr, SIZE) for buffer in weights], 10_000)
+    on_the_bus = (simulator.report().bus_bytes - before.bus_bytes) / 50e9
+    go_through(stream, weights[-1:], passes=0)  # which takes the timing in
+    assert on_the_bus / 4 < vrampool.stats().paging_seconds - paging_before < on_the_bus
+
+
+@pytest.mark.parametrize(("pause", "notices"), [(0, 1), (6.5, 0)])
+def test_a_program_that_mostly_pages_is_told_once_what_would_end_it(pool, pause, notices):
     stream = Stream()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         weights = blocks(pool, stream, 96)
-        for _ in range(4):
-            simulator.touch(1, stream.ptr, [(buffer.ptr, SIZE) for buffer in weights], passes)
-        vrampool.stats()
+        time.sleep(pause)
+        for _ in range(100 if pause else 300):  # of 43 ms each
+            simulator.touch(1, stream.ptr, [(buffer.ptr, SIZE) for buffer in weights], 8)
     told = [str(one.message) for one in caught if "most of its time" in str(one.message)]
     assert len(told) == notices
     assert all("256.00 MiB more on the card would end that" in text for text in told)

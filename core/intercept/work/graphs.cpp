@@ -172,7 +172,7 @@ void name_graph(Names& names, CUgraphExec handle) {
   names.words.insert(names.words.end(), first, std::lower_bound(first, graph.all->end(), names.heeded.end()));
 }
 
-std::optional<CUresult> launch_in_pieces(Call& call, CUgraphExec handle, Stream stream) {
+std::optional<CUresult> launch_in_pieces(Call& call, CUgraphExec handle, Stream stream) try {
   std::unique_lock lock(graphs_mutex);
   auto found = graphs.find(handle);
   std::shared_ptr<Stages> stages = found == graphs.end() ? nullptr : found->second.stages;
@@ -189,16 +189,12 @@ std::optional<CUresult> launch_in_pieces(Call& call, CUgraphExec handle, Stream 
     for (CUgraphNode node : nodes) names.back().add_all(graphs.at(handle).by_node[node]);
   }
   lock.unlock();
-  Stages::Choice choice(*stages);
-  if (!choice.enable(0, 0)) return std::nullopt;
-  CUresult result = CUDA_SUCCESS;
-  auto launch = [&](size_t first, size_t end) {
-    result = first < end && choice.enable(first, end) ? call.pass_on() : CUDA_ERROR_LAUNCH_FAILED;
-    return result == CUDA_SUCCESS;
-  };
-  if (!process.pager.launch_in_pieces(whole, names, launch)) return std::nullopt;
-  process.work_log.note(stream);
-  return result;
+  Stages::Launcher launcher(*stages, call);
+  process.pager.launch_in_pieces(whole, names, launcher);
+  if (launcher.result) process.work_log.note(stream);
+  return launcher.result;
+} catch (const std::exception&) {
+  return std::nullopt;  // before the first piece
 }
 
 Hooks graph_hooks() {

@@ -43,9 +43,7 @@ bool add_with_children(std::vector<CUgraphNode>& nodes, CUgraphNode node) {
   return has_switch(type) || type == CU_GRAPH_NODE_TYPE_EMPTY;
 }
 
-// For each node, whether a stage may end with it. It may on either side of a bottleneck: a node that all
-// before it lead to, and that leads to all after it. Empty if an edge leads back.
-std::vector<bool> find_ends(CUgraph graph, const std::vector<CUgraphNode>& nodes) {
+std::vector<Edge> edges_of(CUgraph graph, const std::vector<CUgraphNode>& nodes) {
   size_t count = 0;
   cu().check(cu().GraphGetEdges(graph, nullptr, nullptr, nullptr, &count), "cuGraphGetEdges");
   std::vector<CUgraphNode> from(count), to(count);
@@ -54,30 +52,34 @@ std::vector<bool> find_ends(CUgraph graph, const std::vector<CUgraphNode>& nodes
     cu().check(cu().GraphGetEdges(graph, from.data(), to.data(), kinds.data(), &count), "cuGraphGetEdges");
   std::unordered_map<CUgraphNode, ptrdiff_t> places;
   for (CUgraphNode node : nodes) places.emplace(node, places.size());
-  auto size = std::ssize(nodes);
-  std::vector<ptrdiff_t> first_after(nodes.size(), size), last_before(nodes.size(), -1);
-  for (size_t edge = 0; edge < count; ++edge) {
-    ptrdiff_t earlier = places.at(from[edge]), later = places.at(to[edge]);
-    if (later < earlier) return {};
-    first_after[earlier] = std::min(first_after[earlier], later);
-    last_before[later] = std::max(last_before[later], earlier);
-  }
-  std::vector<bool> are_bottlenecks(nodes.size());
-  for (ptrdiff_t place = 0, reach = 0; place < size; reach = std::max(reach, first_after[place++]))
-    are_bottlenecks[place] = reach <= place;
-  for (ptrdiff_t place = size - 1, reach = size; place >= 0; reach = std::min(reach, last_before[place--]))
-    if (reach < place) are_bottlenecks[place] = false;
-  std::vector<bool> ends = are_bottlenecks;
-  for (ptrdiff_t place = 1; place < size; ++place)
-    ends[place - 1] = ends[place - 1] || are_bottlenecks[place];
-  // A kernel that starts on a signal from the one before it could wait for ever on one that is disabled.
+  std::vector<Edge> edges;
   for (size_t edge = 0; edge < count; ++edge)
-    if (kinds[edge].type != CU_GRAPH_DEPENDENCY_TYPE_DEFAULT || kinds[edge].from_port != 0)
-      std::fill(ends.begin() + places.at(from[edge]), ends.begin() + places.at(to[edge]), false);
-  return ends;
+    edges.push_back({places.at(from[edge]), places.at(to[edge]),
+                     kinds[edge].type == CU_GRAPH_DEPENDENCY_TYPE_DEFAULT && kinds[edge].from_port == 0});
+  return edges;
 }
 
 }  // namespace
+
+// One may end on either side of a bottleneck: a node that all before it lead to, and that leads to all after
+// it.
+std::vector<bool> ends_of_stages(ptrdiff_t nodes, std::span<const Edge> edges) {
+  std::vector<ptrdiff_t> first_after(nodes, nodes), last_before(nodes, -1);
+  for (const Edge& edge : edges) {
+    if (edge.to < edge.from) return {};
+    first_after[edge.from] = std::min(first_after[edge.from], edge.to);
+    last_before[edge.to] = std::max(last_before[edge.to], edge.from);
+  }
+  std::vector<bool> follows_all(nodes), ends(nodes);
+  for (ptrdiff_t place = 0, reach = 0; place < nodes; reach = std::max(reach, first_after[place++]))
+    follows_all[place] = reach <= place;
+  for (ptrdiff_t place = nodes - 1, reach = nodes; place >= 0; reach = std::min(reach, last_before[place--]))
+    if (follows_all[place] && reach >= place) ends[place] = ends[std::max<ptrdiff_t>(place - 1, 0)] = true;
+  // A kernel that starts on a signal from the one before it is not parted from that one.
+  for (const Edge& edge : edges)
+    if (!edge.is_plain) std::fill(ends.begin() + edge.from, ends.begin() + edge.to, false);
+  return ends;
+}
 
 std::vector<CUgraphNode> nodes_of(CUgraph graph) {
   size_t count = 0;
@@ -100,7 +102,7 @@ std::shared_ptr<Stages> Stages::of(CUgraphExec executable, CUgraph source) {
   stages->executable_ = executable;
   stages->edits_before_ = edits;
   std::vector<CUgraphNode> nodes = nodes_of(source);
-  std::vector<bool> ends = find_ends(source, nodes);
+  std::vector<bool> ends = ends_of_stages(std::ssize(nodes), edges_of(source, nodes));
   for (size_t place = 0; place < ends.size(); ++place) {
     if (place == 0 || ends[place - 1]) stages->nodes_.emplace_back();
     if (!add_with_children(stages->nodes_.back(), nodes[place])) return nullptr;
@@ -129,27 +131,36 @@ void Stages::note_edit() { ++edits; }
 
 bool Stages::is_usable() const { return !was_refused_ && edits_before_ == edits && !has_device_graphs; }
 
-Stages::Choice::Choice(Stages& stages) : stages_(stages), are_enabled_(stages.nodes_.size(), true) {
-  for (const std::vector<CUgraphNode>& nodes : stages.nodes_) {
-    switches_.emplace_back();
-    for (CUgraphNode node : nodes) {
-      unsigned is_enabled = 0;
-      if (has_switch(type_of(node)) && cu().GraphNodeGetEnabled(stages.executable_, node, &is_enabled))
-        stages.was_refused_ = true;
-      if (is_enabled) switches_.back().push_back(node);
+bool Stages::Launcher::begin() {
+  for (size_t stage = 0; stage < stages_.nodes_.size(); ++stage)
+    for (CUgraphNode node : stages_.nodes_[stage]) {
+      unsigned is_on = 0;
+      if (has_switch(type_of(node)) && cu().GraphNodeGetEnabled(stages_.executable_, node, &is_on))
+        stages_.was_refused_ = true;
+      if (is_on) switches_.push_back({node, stage});
     }
-  }
+  return stages_.is_usable() && enable(0, 0);
 }
 
-bool Stages::Choice::enable(size_t first, size_t end) {
-  for (size_t stage = 0; stage < switches_.size(); ++stage) {
-    bool is_wanted = stage >= first && stage < end;
-    if (are_enabled_[stage] == is_wanted) continue;
-    are_enabled_[stage] = is_wanted;
-    for (CUgraphNode node : switches_[stage])
-      stages_.was_refused_ |= cu().GraphNodeSetEnabled(stages_.executable_, node, is_wanted) != CUDA_SUCCESS;
+bool Stages::Launcher::launch(size_t first, size_t end) {
+  return enable(first, end) && call_.pass_on() == CUDA_SUCCESS && (result = CUDA_SUCCESS, true);
+}
+
+// Not the driver's own code, which could mean that nothing has run.
+void Stages::Launcher::finish(bool is_complete) {
+  if (!enable(0, SIZE_MAX) || (result && !is_complete)) result = CUDA_ERROR_LAUNCH_FAILED;
+}
+
+bool Stages::Launcher::enable(size_t first, size_t end) {
+  bool is_done = true;
+  for (auto& [node, stage, is_on] : switches_) {
+    if (is_on == (stage >= first && stage < end)) continue;
+    if (cu().GraphNodeSetEnabled(stages_.executable_, node, !is_on) == CUDA_SUCCESS)
+      is_on = !is_on;
+    else
+      is_done = false, stages_.was_refused_ = true;
   }
-  return !stages_.was_refused_;
+  return is_done;
 }
 
 }  // namespace vrampool::core::watch

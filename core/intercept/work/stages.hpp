@@ -8,6 +8,14 @@ namespace vrampool::core::watch {
 
 std::vector<CUgraphNode> nodes_of(CUgraph graph);
 
+// Between two nodes, by their places in the graph's list.
+struct Edge {
+  ptrdiff_t from, to;
+  bool is_plain = true;  // and not programmatic
+};
+// For each node, whether a stage may end with it. Empty if an edge leads back.
+std::vector<bool> ends_of_stages(ptrdiff_t nodes, std::span<const Edge> edges);
+
 class Stages {
  public:
   // Null if it can't be done for this graph.
@@ -23,18 +31,28 @@ class Stages {
   // Each stage's nodes, with those of child graphs.
   const std::vector<std::vector<CUgraphNode>>& nodes() const { return nodes_; }
 
-  // While one lives, a launch runs only the stages that it chose last.
-  class Choice {
+  // Launches them for one call of the program's.
+  class Launcher final : public Pager::Launcher {
    public:
-    explicit Choice(Stages& stages);
-    Choice(const Choice&) = delete;
-    ~Choice() { enable(0, switches_.size()); }
-    bool enable(size_t first, size_t end);
+    Launcher(Stages& stages, Call& call) : stages_(stages), call_(call) {}
+    bool begin() override;
+    bool launch(size_t first, size_t end) override;
+    void finish(bool is_complete) override;
+
+    // None if nothing has happened, and the graph is as it was.
+    std::optional<CUresult> result;
 
    private:
+    struct Switch {
+      CUgraphNode node;
+      size_t stage;
+      bool is_on = true;
+    };
+    bool enable(size_t first, size_t end);
+
     Stages& stages_;
-    std::vector<std::vector<CUgraphNode>> switches_;  // less those that the program has disabled
-    std::vector<bool> are_enabled_;
+    Call& call_;
+    std::vector<Switch> switches_;  // less those that the program has turned off
   };
 
  private:
@@ -44,7 +62,7 @@ class Stages {
   std::shared_ptr<Source> source_;
   std::vector<std::vector<CUgraphNode>> nodes_;
   uint64_t edits_before_ = 0;
-  bool was_refused_ = false;
+  std::atomic<bool> was_refused_ = false;
 };
 
 }  // namespace vrampool::core::watch

@@ -1,6 +1,8 @@
 // The pager's three choices: what is better used where it lies, what to fetch ahead, and what to evict.
 #pragma once
 
+#include <unordered_map>
+
 #include "mover/mover.hpp"
 #include "mover/policies/forecast.hpp"
 #include "mover/policies/recent_use.hpp"
@@ -15,8 +17,9 @@ class Chooser {
 
   // Two copies, and the mapping that does not hide behind them.
   static constexpr double kPassesOfRoundTrip = 2.4;
-  // For a block of the latest launch, whose visit would take as long there as `passes` copies of it.
-  bool is_better_left(const Mover& mover, BlockAt block, double passes);
+  // How many bytes are worth fetching, of a block of the latest launch whose visit would take as long off the
+  // card as `passes` copies of it. SIZE_MAX for all.
+  size_t worth_fetching(const Mover& mover, BlockAt block, double passes);
   struct Ahead {
     Blocks blocks{};
     size_t kept_unused = 0;  // for the blocks that the program is about to make
@@ -41,9 +44,15 @@ class Chooser {
     // The pages of the card as they were last ranked: when each will be needed, and its size.
     std::vector<std::pair<uint64_t, size_t>> needs;
     uint64_t needs_hold_until = 0;
+    // The same for the pages of small blocks, by their start. There may be so many of those that they are
+    // ranked seldom.
+    std::unordered_map<Address, uint64_t> small_needs;
+    uint64_t small_needs_hold_until = 0;
   };
 
   std::vector<Ranked> rank(const Mover& mover, Pool& pool);
+  void rank_small_blocks(const Mover& mover, Pool& pool, Card& card);
+  uint64_t next_use(const Mover& mover, const Range& block) const;
   size_t needed_after(const Mover& mover, Pool& pool, uint64_t launches);
 
   Forecast forecast_;

@@ -7,6 +7,9 @@ constexpr size_t kMostUnderWay = 256, kMostKernels = 1 << 14;
 // Another process or a slow thread can spoil any one timing.
 constexpr uint32_t kTimingsOnCard = 3;
 constexpr double kMostPassesOfOne = 8, kPagingPerTry = 200;
+// Most cards are 25 to 80 times as fast as their bus. A low guess lets any kernel try that might do well, and
+// keeps one that runs for long from running a hundred times as long.
+constexpr double kLeastSpeedOfCard = 16;
 
 }  // namespace
 
@@ -25,17 +28,19 @@ bool KernelTimes::is_worth_timing(const Launch& launch) const {
 }
 
 void KernelTimes::add(Timing timing) {
-  if (kernels_.size() >= kMostKernels) kernels_.clear(), under_way_.clear();
+  if (kernels_.size() >= kMostKernels) kernels_.clear(), under_way_.clear(), seconds_under_way_ = 0;
   Kernel& kernel = kernels_[last_key_ = timing.key = key_of(timing.launch)];
   kernel.timed_on_card += timing.launch.off_card == 0;
+  timing.last_seconds = kernel.last_seconds;
   under_way_.push_back(std::move(timing));
+  seconds_under_way_ += kernel.last_seconds;
   ++kernel.under_way;
 }
 
 double KernelTimes::collect(Mover& mover) {
   double lost = 0;
   for (; !under_way_.empty(); under_way_.pop_front()) {
-    const auto& [launch, start, end, key] = under_way_.front();
+    const auto& [launch, start, end, key, last_seconds] = under_way_.front();
     Driver& driver = launch.pool->setting().driver;
     try {
       DeviceScope scope(driver, launch.pool->setting().device);
@@ -47,6 +52,7 @@ double KernelTimes::collect(Mover& mover) {
       // Its context is gone, or the device has failed.
     }
     --kernels_.at(key).under_way;
+    seconds_under_way_ = std::max(0.0, seconds_under_way_ - last_seconds);
   }
   return lost;
 }
@@ -57,20 +63,24 @@ double KernelTimes::take_in(const Timing& timing, double seconds, const Mover& m
   auto bytes = static_cast<double>(timing.launch.bytes),
        off_card = static_cast<double>(timing.launch.off_card);
   std::optional<double>& on_card = kernel.seconds_per_byte_on_card;
+  kernel.last_seconds = seconds;
   if (off_card == 0) return on_card = std::min(on_card.value_or(seconds), seconds / bytes), 0;
 
   seconds -= std::min(seconds, on_card.value_or(0) * bytes);
   bool is_fresh = mover.paging_seconds() >= kernel.is_forgotten_after;
   double kept = is_fresh ? 0 : timing.launch.newly_visited > 0 ? kKept : 1;
-  kernel.seconds_on_bus = kept * kernel.seconds_on_bus +
-                          std::min(seconds, kMostPassesOfOne * off_card * mover.bus_seconds_per_byte());
+  double believed = std::min(seconds, kMostPassesOfOne * off_card * mover.bus_seconds_per_byte());
+  kernel.seconds_on_bus = kept * kernel.seconds_on_bus + believed;
   kernel.bytes_on_bus =
       kept * kernel.bytes_on_bus + (is_fresh ? off_card : static_cast<double>(timing.launch.newly_visited));
   kernel.timed_on_bus = is_fresh ? 1 : kernel.timed_on_bus + 1;
   // A slow one gets another try once that costs little.
   kernel.is_forgotten_after =
       mover.paging_seconds() + kPagingPerTry * std::max(seconds, kernel.seconds_on_bus);
-  return seconds;
+  if (on_card) return seconds;
+  // Some of it was its own work. It is taken to have read all its bytes equally often.
+  double weight = kLeastSpeedOfCard * off_card;
+  return std::max(believed, seconds * weight / (weight + bytes - off_card));
 }
 
 std::optional<double> KernelTimes::measured_passes_of(const Mover& mover, const Launch& launch) const {
@@ -85,9 +95,6 @@ std::optional<double> KernelTimes::measured_passes_of(const Mover& mover, const 
 }
 
 std::optional<double> KernelTimes::passes_of(const Mover& mover, const Launch& launch) const {
-  // Most cards are 25 to 80 times as fast as their bus. A low guess lets any kernel try that might do well,
-  // and keeps one that runs for long from running a hundred times as long.
-  constexpr double kLeastSpeedOfCard = 16;
   constexpr uint32_t kMostTrusted = 32;
   auto found = kernels_.find(key_of(launch));
   if (found == kernels_.end()) return std::nullopt;

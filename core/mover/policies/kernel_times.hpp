@@ -2,6 +2,7 @@
 // of events goes round a kernel's first launch, and round each that uses blocks in host memory.
 #pragma once
 
+#include <cmath>
 #include <deque>
 #include <unordered_map>
 
@@ -24,6 +25,7 @@ class KernelTimes {
     Launch launch;
     OwnedEvent start, end;
     uint64_t key = 0;
+    double last_seconds = 0;  // of its kernel
   };
 
   bool is_worth_timing(const Launch& launch) const;
@@ -35,12 +37,17 @@ class KernelTimes {
   std::optional<double> passes_of(const Mover& mover, const Launch& launch) const;
   // The same, if it has been seen there lately.
   std::optional<double> measured_passes_of(const Mover& mover, const Launch& launch) const;
+  // Ample for the timed launches that are under way. It needs no lock.
+  std::chrono::microseconds expected_wait() const {
+    return std::chrono::microseconds(std::llround(2e6 * seconds_under_way_));
+  }
 
  private:
   struct Kernel {
     std::optional<double> seconds_per_byte_on_card{};
     double seconds_on_bus = 0, bytes_on_bus = 0;  // of its last few visits
     uint32_t timed_on_card = 0, timed_on_bus = 0, under_way = 0;
+    double last_seconds = 0;
     double is_forgotten_after = 0;  // seconds of paging
   };
   uint64_t key_of(const Launch& launch) const;
@@ -48,6 +55,7 @@ class KernelTimes {
 
   std::unordered_map<uint64_t, Kernel> kernels_;
   std::deque<Timing> under_way_;
+  std::atomic<double> seconds_under_way_ = 0;
   uint64_t last_key_ = 0;
 };
 

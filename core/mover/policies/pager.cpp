@@ -7,13 +7,14 @@ namespace {
 
 // A part of a block that sleeps would take room, and still count as asleep. So those come whole or not at
 // all.
-PageList pages_to_fetch(const Mover& mover, const Blocks& blocks, const PageList& of_graphs,
+PageList pages_to_fetch(const Mover& mover, const std::vector<Wanted>& blocks, const PageList& of_graphs,
                         const std::function<size_t(Pool&)>& room_of) {
   std::set<PageAt> pages(of_graphs.begin(), of_graphs.end());
   std::map<Pool*, size_t> rooms;
-  for (BlockAt block : blocks) {
+  for (auto [block, most] : blocks) {
     PageList own =
         only(off_card(mover.pages_of({block})), [&](const PageAt& page) { return !pages.contains(page); });
+    for (size_t bytes = bytes_of(own); bytes > most; own.pop_back()) bytes -= own.back().span.size;
     if (own.empty()) continue;
     if (!rooms.contains(block.pool)) rooms[block.pool] = room_of(*block.pool);
     size_t& room = rooms[block.pool];
@@ -107,14 +108,16 @@ auto Pager::prepare(const std::function<void(Names&)>& name, bool insists) -> st
   return begin_lap(wake_named(names), names.stream);
 }
 
-Blocks Pager::to_fetch(Mover& mover, const Named& named, const Launch& launch) {
+std::vector<Wanted> Pager::to_fetch(Mover& mover, const Named& named, const Launch& launch) {
   std::optional<double> passes = launch.kernel ? times_.passes_of(mover, launch) : 1;
-  Blocks blocks = named.blocks;
-  std::erase_if(blocks, [&](BlockAt block) {
-    return mover.bytes_off_card(block) == 0 ||
-           (passes && block.range->is_awake() && chooser_.is_better_left(mover, block, *passes));
-  });
-  return blocks;
+  std::vector<Wanted> wanted;
+  for (BlockAt block : named.blocks) {
+    if (mover.bytes_off_card(block) == 0) continue;
+    size_t bytes =
+        passes && block.range->is_awake() ? chooser_.worth_fetching(mover, block, *passes) : SIZE_MAX;
+    if (bytes > 0) wanted.push_back({block, bytes});
+  }
+  return wanted;
 }
 
 // At a standstill.
@@ -123,12 +126,12 @@ void Pager::fetch(const Names& names, uint32_t resumed) {
   Mover mover(residency_);
   notices.note_paging(mover, times_.collect(mover));
   Named named = find(mover, names);
-  Blocks blocks = to_fetch(mover, named, launch_of(mover, named, names));
+  std::vector<Wanted> blocks = to_fetch(mover, named, launch_of(mover, named, names));
   if (blocks.empty() && named.of_graphs.empty()) return;
 
   // A copy touches each byte once, so nothing should make way for it.
   bool may_evict = names.kernel != 0;
-  Setback& setback = setbacks_[may_evict] = {Clock::now() + kPause, mover.sum_of(&Ledger::in_use)};
+  setbacks_[may_evict] = {Clock::now() + kPause, mover.sum_of(&Ledger::in_use)};
   mover.note_standstill();
   auto room_at_best = [&](Pool& pool) {
     const Budget& budget = mover.budget_of(pool);
@@ -137,8 +140,8 @@ void Pager::fetch(const Names& names, uint32_t resumed) {
   };
   PageList needed = pages_to_fetch(mover, blocks, named.of_graphs, room_at_best);
   Chooser::Ahead ahead;
-  if (may_evict && !blocks.empty() && blocks[0].range->is_awake())
-    ahead = chooser_.to_fetch_ahead(mover, *blocks[0].pool, bytes_of(needed), resumed);
+  if (may_evict && !blocks.empty() && blocks[0].block.range->is_awake())
+    ahead = chooser_.to_fetch_ahead(mover, *blocks[0].block.pool, bytes_of(needed), resumed);
   PageList early = mover.pages_of(ahead.blocks), wanted = either(needed, off_card(early));
   PageList evicted =
       make_room(mover, wanted, may_evict, either(mover.pages_of(named.blocks), early), ahead.kept_unused);
@@ -149,7 +152,6 @@ void Pager::fetch(const Names& names, uint32_t resumed) {
   }
   plan.to_host.clear();
   move(mover, plan, evicted);
-  if (!plan.to_card.empty()) setback = {};
 }
 
 // Those that have come back, and those that were discarded, which must have memory wherever there is some.
@@ -259,6 +261,7 @@ void Pager::move(Mover& mover, const Mover::Plan& plan, const PageList& evicted)
   size_t bytes = bytes_of(evicted) +
                  bytes_of(only(plan.to_card, [](const PageAt& page) { return !page.record->is_asleep; }));
   mover.move_in(plan, evicted);
+  if (bytes > 0 || !plan.to_card.empty()) setbacks_ = {};
   notices.note_overflow(mover);
   notices.note_paging(mover, static_cast<double>(bytes) * mover.bus_seconds_per_byte());
 }

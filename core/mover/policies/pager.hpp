@@ -11,6 +11,11 @@
 
 namespace vrampool::core {
 
+struct Wanted {
+  BlockAt block;
+  size_t bytes;  // at most
+};
+
 class Pager final : public Keeper {
  public:
   Pager(Residency& residency, Sleeper& sleeper) : residency_(residency), sleeper_(sleeper) {}
@@ -37,10 +42,14 @@ class Pager final : public Keeper {
 
   // pieces.cpp. For a graph's launch, outside the gate.
   bool is_better_in_pieces(const Names& graph);
-  // `launch` queues a run of the stages, or says that it has failed. An empty run stands for one that can't
-  // be queued. False if nothing was launched.
-  bool launch_in_pieces(const Names& graph, const std::vector<Names>& stages,
-                        const std::function<bool(size_t first, size_t end)>& launch);
+  // Queues runs of a graph's stages. Each call but the last is false if it has failed.
+  struct Launcher {
+    virtual bool begin() = 0;
+    virtual bool launch(size_t first, size_t end) = 0;
+    virtual void finish(bool is_complete) = 0;
+  };
+  // No other thread's work is queued from its begin() to its finish(). It may do nothing at all.
+  void launch_in_pieces(const Names& graph, const std::vector<Names>& stages, Launcher& launcher);
 
   void as_work(const std::function<void()>& action) override;
   bool admit(Pool& pool, Range& block) override;
@@ -60,7 +69,8 @@ class Pager final : public Keeper {
     uint32_t resumed = 0;
     Launch to_time{};
   };
-  // When fetching last brought nothing. It is tried again once less is in use, or after a while.
+  // When fetching last brought nothing. It is tried again once less is in use, after a move, or after a
+  // while.
   struct Setback {
     Clock::time_point until{};
     size_t in_use = 0;
@@ -69,7 +79,7 @@ class Pager final : public Keeper {
   Named find(const Mover& mover, const Names& names) const;
   Launch launch_of(const Mover& mover, const Named& named, const Names& names) const;
   Look look_at(const Names& names, bool insists);
-  Blocks to_fetch(Mover& mover, const Named& named, const Launch& launch);
+  std::vector<Wanted> to_fetch(Mover& mover, const Named& named, const Launch& launch);
   std::vector<size_t> ends_of_pieces(const std::vector<Names>& stages);
   void fetch(const Names& names, uint32_t resumed);
   Launch wake_named(const Names& names);
@@ -78,7 +88,7 @@ class Pager final : public Keeper {
                      size_t kept_unused = 0);
   void move(Mover& mover, const Mover::Plan& plan, const PageList& evicted);
   bool reach_soon(Standstill& standstill) {
-    return patience_.reach(standstill, residency_.first_pool()->setting());
+    return patience_.reach(standstill, residency_.first_pool()->setting(), times_.expected_wait());
   }
 
   Residency& residency_;
@@ -88,7 +98,7 @@ class Pager final : public Keeper {
   // Under the pools' locks.
   Chooser chooser_;
   KernelTimes times_;
-  Setback setbacks_[2];  // of copies, and of kernels
+  std::array<Setback, 2> setbacks_;  // of copies, and of kernels
 };
 
 // For the length of a call that queues GPU work.

@@ -10,9 +10,11 @@ namespace vrampool::core {
 // Under the residency's turn.
 class Patience {
  public:
-  bool reach(Standstill& standstill, const PoolSetting& setting) {
-    using namespace std::chrono_literals;
-    constexpr Clock::duration kMoment = 2ms, kLeast = 250ms, kMost = 2s;
+  static constexpr Clock::duration kMoment = std::chrono::milliseconds(2),
+                                   kLeast = std::chrono::milliseconds(250), kMost = std::chrono::seconds(2);
+
+  // `expected`: for the queued work whose length is known.
+  bool reach(Standstill& standstill, const PoolSetting& setting, Clock::duration expected) {
     if (!setting.is_watched || Gate::depth() > 0 || !setting.captures.open().empty()) return false;
     DeviceScope scope(setting.driver, device_in_use(setting.driver));
     if (stuck_ && (stuck_->poll(), stuck_->finished() == 0)) return false;
@@ -21,7 +23,7 @@ class Patience {
     Clock::time_point began = Clock::now();
     bool is_patient = began >= impatient_until_;
     wait_ = std::max(wait_, kLeast);
-    if (!standstill.reach(began + (is_patient ? wait_ : kMoment))) {
+    if (!standstill.reach(began + (is_patient ? wait_ + expected : kMoment))) {
       if (is_patient) wait_ = std::max(wait_ / 8 * 7, std::min(4 * (Clock::now() - began), kMost));
       return true;
     }

@@ -41,32 +41,34 @@ std::vector<size_t> Pager::ends_of_pieces(const std::vector<Names>& stages) {
 }
 
 // The gate stays closed throughout, or another thread's work could land between two pieces on one stream.
-bool Pager::launch_in_pieces(const Names& graph, const std::vector<Names>& stages,
-                             const std::function<bool(size_t first, size_t end)>& launch) {
-  if (Gate::depth() > 0) return false;
+void Pager::launch_in_pieces(const Names& graph, const std::vector<Names>& stages, Launcher& launcher) {
+  if (Gate::depth() > 0) return;
   Standstill standstill(residency_);
-  if (residency_.is_asleep() || !reach_soon(standstill) || !is_better_in_pieces(graph)) return false;
+  if (residency_.is_asleep() || !reach_soon(standstill) || !is_better_in_pieces(graph)) return;
   standstill.keep_gate_closed();
+  std::vector<size_t> ends = ends_of_pieces(stages);
   size_t first = 0;
   try {
-    for (size_t end : ends_of_pieces(stages)) {
+    bool may_wait = true, is_going = launcher.begin();
+    for (auto end = ends.begin(); is_going && end != ends.end(); ++end) {
       Names names{.kernel = graph.kernel + first + 1, .is_graph = true, .stream = graph.stream};
-      for (size_t stage = first; stage < end; ++stage) names.add_all(stages[stage].words);
+      for (size_t stage = first; stage < *end; ++stage) names.add_all(stages[stage].words);
       Look look = look_at(names, true);
-      if (look.wants_fetch && reach_soon(standstill)) {
+      // Only its own pieces are running, so they get the longest wait, but only one that comes to nothing.
+      if (look.wants_fetch && may_wait &&
+          (may_wait = !standstill.reach(Clock::now() + Patience::kMost + times_.expected_wait()))) {
         fetch(names, look.resumed);
         look.to_time = wake_named(names);
       }
       std::unique_ptr<Lap> lap = begin_lap(look.to_time, names.stream);
-      if (!launch(first, end)) return first > 0;
-      first = end;
+      if ((is_going = launcher.launch(first, *end))) first = *end;
     }
   } catch (const std::exception&) {
-    if (first == 0) return false;
-    launch(residency_.is_asleep() ? stages.size() : first, stages.size());
+    // A move has failed. The rest runs where it lies, unless some of that could not be mapped again.
+    if (first > 0 && !residency_.is_asleep() && launcher.launch(first, stages.size())) first = stages.size();
   }
+  launcher.finish(first == stages.size());
   residency_.gate.note_work();
-  return true;
 }
 
 }  // namespace vrampool::core

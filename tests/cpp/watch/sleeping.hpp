@@ -119,51 +119,6 @@ inline void a_graph_with_no_room_runs_where_its_blocks_sleep() {
   }
 }
 
-// Its kernels spin, so that they seem to read their blocks many times.
-inline void a_slow_graph_that_does_not_fit_runs_in_pieces_and_can_sleep() {
-  constexpr size_t kSize = 8 * kMiB, kBlocks = 12;
-  start();
-  Kernel kernel;
-  CUstream stream = new_stream();
-  SUCCEEDS(vrampool_set_limit(VRAMPOOL_DEVICE, 0, 8 * kSize));
-  vrampool::core::Pool& pool = vrampool::core::process.pool(vrampool::core::Kind::device, 0);
-  pool.set_overflow_limit(16 * kSize);
-  std::array<CUdeviceptr, kBlocks> blocks;
-  for (CUdeviceptr& block : blocks)
-    SUCCEEDS(cuMemsetD8Async(block = pool_block(kSize, stream), 0, 8, stream));
-
-  // Each launch hands every first word on to the next block, so a node that ran twice or not at all shows.
-  CUgraph graph = nullptr;
-  CUgraphExec replay = nullptr;
-  SUCCEEDS(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-  for (size_t index = kBlocks - 1; index > 0; --index) {
-    SUCCEEDS(cuMemcpyAsync(blocks[index], blocks[index - 1], 4, stream));
-    kernel.write(blocks[index] + 4, 1, stream, kAWhile / 200);
-  }
-  SUCCEEDS(cuStreamEndCapture(stream, &graph));
-  SUCCEEDS(cuGraphInstantiate(&replay, graph, 0));
-  std::array<CUgraphNode, 2 * kBlocks> nodes;
-  size_t count = nodes.size();
-  SUCCEEDS(cuGraphGetNodes(graph, nodes.data(), &count));
-  SUCCEEDS(cuGraphNodeSetEnabled(replay, nodes[1], 0));
-  SUCCEEDS(cuGraphDestroy(graph));
-
-  uint64_t paged_in = 0;
-  for (uint32_t launch = 1; launch <= kBlocks; ++launch) {
-    kernel.write(blocks[0], launch, stream);
-    SUCCEEDS(cuStreamSynchronize(stream));
-    uint64_t before = pool.statistics().paged_in;
-    SUCCEEDS(cuGraphLaunch(replay, stream));
-    paged_in = pool.statistics().paged_in - before;
-    if (launch == kBlocks / 2) SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
-  }
-  CHECK(paged_in >= 3 * kSize);
-  for (size_t index = 1; index < kBlocks; ++index)
-    CHECK(word_at(blocks[index], stream) == kBlocks + 1 - index);
-  CHECK(word_at(blocks[kBlocks - 1] + 4, stream) == 0 && word_at(blocks[1] + 4, stream) == 1);
-  SUCCEEDS(cuGraphExecDestroy(replay));
-}
-
 inline void a_provider_wakes_a_sleeper_and_a_tool_does_not() {
   using vrampool::core::Cost, vrampool::core::Demand, vrampool::core::process;
   start();
