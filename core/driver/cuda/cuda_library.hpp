@@ -187,8 +187,15 @@ class CudaLibrary {
   VRAMPOOL_CUDA(GraphGetEdges, 12030);
   VRAMPOOL_CUDA(GraphDestroy, 10000);
   VRAMPOOL_CUDA(GraphExecGetFlags, 12000);
-  VRAMPOOL_CUDA(GraphNodeGetEnabled, 11060);
-  VRAMPOOL_CUDA(GraphNodeSetEnabled, 11060);
+  VRAMPOOL_CUDA(GraphClone, 10000);
+  VRAMPOOL_CUDA(GraphNodeFindInClone, 10000);
+  VRAMPOOL_CUDA(GraphDestroyNode, 10000);
+  VRAMPOOL_CUDA(GraphKernelNodeSetParams, 12000);
+  VRAMPOOL_CUDA(GraphMemcpyNodeSetParams, 10000);
+  VRAMPOOL_CUDA(GraphMemsetNodeSetParams, 10000);
+  VRAMPOOL_CUDA(GraphInstantiateWithFlags, 11040);
+  VRAMPOOL_CUDA(GraphLaunch, 10000);
+  VRAMPOOL_CUDA(GraphExecDestroy, 10000);
   VRAMPOOL_CUDA(GraphKernelNodeGetAttribute, 11000);
   VRAMPOOL_CUDA(GraphNodeGetType, 10000);
   VRAMPOOL_CUDA(GraphKernelNodeGetParams, 12000);

@@ -14,7 +14,7 @@ void forget_kernels();
 
 // Of an executable graph, as its nodes were last set.
 void name_graph(Names& names, CUgraphExec graph);
-// Makes the call, if the graph is better launched so. Else none.
-std::optional<CUresult> launch_in_pieces(Call& call, CUgraphExec graph, Stream stream);
+// None if it has done nothing, since the graph is better launched whole.
+std::optional<CUresult> launch_in_pieces(CUgraphExec graph, Stream stream);
 
 }  // namespace vrampool::core::watch

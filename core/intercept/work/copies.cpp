@@ -98,13 +98,11 @@ Hooks copy_hooks() {
        "cuLaunchKernel*", "cuLaunchCooperativeKernel*", "cuGraphLaunch_*", "cuStreamWriteValue*",
        "cuStreamBatchMemOp_*"});
   add(to<create_texture>, {"cuTexObjectCreate"});
-  add(to<use, 96>,
-      {"cuTensorMap*", "cuStreamWaitValue*", "cuTexObjectCreate_*", "cuTexRefSetAddress*", "cuGraphClone_*",
-       "cuGraphAddNode_*", "cuGraphAddMemcpyNode_*", "cuGraphAddMemsetNode_*", "cuGraphAddBatchMemOpNode_*",
-       "cuGraphAddChildGraphNode_*", "cuGraphNodeSetParams_*", "cuGraphMemcpyNodeSetParams_*",
-       "cuGraphMemsetNodeSetParams_*", "cuGraphBatchMemOpNodeSetParams_*", "cuGraphExecNodeSetParams_*",
-       "cuGraphExecMemcpyNodeSetParams_*", "cuGraphExecMemsetNodeSetParams_*",
-       "cuGraphExecBatchMemOpNodeSetParams_*", "cuGraphExecChildGraphNodeSetParams_*"});
+  add(to<use, 96>, {"cuTensorMap*", "cuStreamWaitValue*", "cuTexObjectCreate_*", "cuTexRefSetAddress*",
+                    "cuGraphClone_*", "cuGraphAddNode_*", "cuGraphAddMemcpyNode_*", "cuGraphAddMemsetNode_*",
+                    "cuGraphAddBatchMemOpNode_*", "cuGraphAddChildGraphNode_*", "cuGraphNodeSetParams_*",
+                    "cuGraphMemcpyNodeSetParams_*", "cuGraphMemsetNodeSetParams_*",
+                    "cuGraphBatchMemOpNodeSetParams_*", "cuGraphExecBatchMemOpNodeSetParams_*"});
   return hooks;
 }
 

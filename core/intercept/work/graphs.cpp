@@ -3,7 +3,7 @@
 
 #include "intercept/room.hpp"
 #include "intercept/work/arguments.hpp"
-#include "intercept/work/stages.hpp"
+#include "intercept/work/twin.hpp"
 #include "intercept/work/work.hpp"
 
 namespace vrampool::core::watch {
@@ -13,7 +13,7 @@ using Words = std::vector<Address>;
 struct Graph {
   std::unordered_map<CUgraphNode, Words> by_node;
   std::optional<Words> all{};  // in order, and none twice
-  std::shared_ptr<Stages> stages{};
+  std::shared_ptr<Twin> twin{};
 };
 
 std::mutex graphs_mutex;
@@ -89,6 +89,13 @@ bool may_overflow() {
 // that.
 bool are_worth_reading() { return regions::any() || process.expects_spills || may_overflow(); }
 
+// For the length of a change, so that whatever goes wrong leaves none that is out of date.
+std::shared_ptr<Twin> take_twin(CUgraphExec graph) {
+  std::lock_guard lock(graphs_mutex);
+  auto found = graphs.find(graph);
+  return found == graphs.end() ? nullptr : std::move(found->second.twin);
+}
+
 // The driver checks the addresses of copies and fills.
 template <class Name>
 CUresult prepare(Call& call, Name name) {
@@ -102,7 +109,7 @@ CUresult read_into(Call& call, const CUgraphExec* made, CUgraph source, bool is_
     for (const auto& [node, words] : graph.by_node) names.add_all(words);
   });
   if (result != CUDA_SUCCESS) return result;
-  if (is_new && may_overflow()) graph.stages = Stages::of(*made, source);
+  if (is_new && may_overflow()) graph.twin = Twin::of(*made, source);
   std::lock_guard lock(graphs_mutex);
   std::swap(graphs[*made], graph);
   return result;
@@ -113,19 +120,24 @@ CUresult instantiate(Call& call, CUgraphExec* made, CUgraph source, Word, Word, 
 }
 
 CUresult update(Call& call, CUgraphExec graph, CUgraph source, Word, Word) {
+  take_twin(graph);
   return read_into(call, &graph, source, false);
 }
 
 template <class Parameters>
 CUresult set_node(Call& call, CUgraphExec graph, CUgraphNode node, const Parameters* parameters, Word) {
+  std::shared_ptr<Twin> twin = take_twin(graph);
   if (!parameters || !are_worth_reading()) return prepare(call, names_nothing);
   Names own;
   name_parameters(own, parameters);
   CUresult result = prepare(call, [&](Names& names) { names.add_all(own.words); });
-  if (std::lock_guard lock(graphs_mutex); result == CUDA_SUCCESS) {
-    graphs[graph].by_node[node] = std::move(own.words);
-    graphs[graph].all.reset();
-  }
+  if (result != CUDA_SUCCESS) return result;
+  if (twin && !twin->set(node, parameters)) twin = nullptr;
+  std::lock_guard lock(graphs_mutex);
+  Graph& known = graphs[graph];
+  known.by_node[node] = std::move(own.words);
+  known.all.reset();
+  known.twin = std::move(twin);
   return result;
 }
 
@@ -133,11 +145,6 @@ CUresult set_node(Call& call, CUgraphExec graph, CUgraphNode node, const Paramet
 template <class Parameters, size_t kPosition>
 CUresult describe_node(Call& call, Word a, Word b, Word c, Word d, Word e, Word f) {
   auto* parameters = reinterpret_cast<const Parameters*>(std::array{a, b, c, d, e, f}[kPosition]);
-  // A child graph may take the place of another, or hand its nodes over.
-  if constexpr (std::is_same_v<Parameters, CUgraphNodeParams>)
-    if (parameters && parameters->type == CU_GRAPH_NODE_TYPE_GRAPH &&
-        (kPosition == 1 || Stages::is_source(parameters->graph.graph)))
-      Stages::note_edit();
   return prepare(call, [&](Names& names) { names.scan(parameters, sizeof *parameters); });
 }
 
@@ -148,11 +155,11 @@ CUresult destroy(Call& call, CUgraphExec graph) {
   return call.pass_on();
 }
 
-CUresult destroy_source(Call& call, CUgraph source) {
-  return Stages::puts_off_destroying(source) ? CUDA_SUCCESS : call.pass_on();
+// A change that a twin can't follow.
+CUresult change(Call& call, CUgraphExec graph, Word, Word, Word, Word) {
+  take_twin(graph);
+  return prepare(call, names_nothing);
 }
-
-CUresult destroy_node(Call& call, Word) { return Stages::note_edit(), call.pass_on(); }
 
 }  // namespace
 
@@ -172,27 +179,32 @@ void name_graph(Names& names, CUgraphExec handle) {
   names.words.insert(names.words.end(), first, std::lower_bound(first, graph.all->end(), names.heeded.end()));
 }
 
-std::optional<CUresult> launch_in_pieces(Call& call, CUgraphExec handle, Stream stream) try {
+std::optional<CUresult> launch_in_pieces(CUgraphExec handle, Stream stream) try {
   std::unique_lock lock(graphs_mutex);
   auto found = graphs.find(handle);
-  std::shared_ptr<Stages> stages = found == graphs.end() ? nullptr : found->second.stages;
-  if (!stages || !stages->is_usable()) return std::nullopt;
+  std::shared_ptr<Twin> twin = found == graphs.end() ? nullptr : found->second.twin;
   lock.unlock();
+  if (!twin || !twin->may_be_used()) return std::nullopt;
+  twin->order_after_pieces(stream);
   Names whole{.stream = stream};
   name_graph(whole, handle);
   if (!process.pager.is_better_in_pieces(whole)) return std::nullopt;
 
-  std::vector<Names> names;
+  std::vector<Names> stages;
   lock.lock();
-  for (const std::vector<CUgraphNode>& nodes : stages->nodes()) {
-    names.emplace_back();
-    for (CUgraphNode node : nodes) names.back().add_all(graphs.at(handle).by_node[node]);
+  for (const std::vector<CUgraphNode>& nodes : twin->stages()) {
+    stages.emplace_back();
+    for (CUgraphNode node : nodes) stages.back().add_all(graphs.at(handle).by_node[node]);
   }
   lock.unlock();
-  Stages::Launcher launcher(*stages, call);
-  process.pager.launch_in_pieces(whole, names, launcher);
-  if (launcher.result) process.work_log.note(stream);
-  return launcher.result;
+  std::vector<size_t> ends = process.pager.ends_of_pieces(stages);
+  twin->make_pieces(ends);
+  size_t launched = process.pager.launch_in_pieces(
+      whole, stages, ends, [&](size_t first, size_t end) { return twin->launch_piece(first, end, stream); });
+  if (launched == 0) return std::nullopt;
+  process.work_log.note(stream);
+  // Not the driver's own code, which could mean that nothing has run.
+  return launched == stages.size() ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED;
 } catch (const std::exception&) {
   return std::nullopt;  // before the first piece
 }
@@ -202,8 +214,7 @@ Hooks graph_hooks() {
           {"cuGraphUpload_*", to<upload>},
           {"cuGraphExecUpdate_*", to<update>},
           {"cuGraphExecDestroy", to<destroy>},
-          {"cuGraphDestroy", to<destroy_source>},
-          {"cuGraphDestroyNode", to<destroy_node>},
+
           {"cuGraphExecKernelNodeSetParams", to<set_node<CUDA_KERNEL_NODE_PARAMS_v1>>},
           {"cuGraphExecKernelNodeSetParams_v2", to<set_node<CUDA_KERNEL_NODE_PARAMS_v2>>},
           {"cuGraphExecMemcpyNodeSetParams", to<set_node<CUDA_MEMCPY3D>>},
@@ -211,6 +222,13 @@ Hooks graph_hooks() {
           {"cuGraphExecBatchMemOpNodeSetParams", to<set_node<CUDA_BATCH_MEM_OP_NODE_PARAMS>>},
           {"cuGraphExecChildGraphNodeSetParams", to<set_node<CUgraph_st>>},
           {"cuGraphExecNodeSetParams", to<set_node<CUgraphNodeParams>>},
+          {"cuGraphNodeSetEnabled_*", to<change>},
+          // Any that are newer than those above.
+          {"cuGraphExecKernelNodeSetParams_*", to<change>},
+          {"cuGraphExecMemcpyNodeSetParams_*", to<change>},
+          {"cuGraphExecMemsetNodeSetParams_*", to<change>},
+          {"cuGraphExecChildGraphNodeSetParams_*", to<change>},
+          {"cuGraphExecNodeSetParams_*", to<change>},
           {"cuGraphAddMemcpyNode", to<describe_node<CUDA_MEMCPY3D, 4>>},
           {"cuGraphAddMemsetNode", to<describe_node<CUDA_MEMSET_NODE_PARAMS, 4>>},
           {"cuGraphAddNode", to<describe_node<CUgraphNodeParams, 4>>},

@@ -75,7 +75,7 @@ CUresult launch_configured(Call& call, const CUlaunchConfig* config, CUfunction 
 
 CUresult launch_graph(Call& call, CUgraphExec graph, CUstream stream) {
   if (process.residency.has_any_to_heed() && !comes_from_a_tool(call))
-    if (std::optional<CUresult> result = launch_in_pieces(call, graph, call.stream(stream)))
+    if (std::optional<CUresult> result = launch_in_pieces(graph, call.stream(stream)))
       return count_launch(), *result;
   return launch_on(call, stream, nullptr, [=](Names& names) { name_graph(names, graph); });
 }

@@ -42,14 +42,13 @@ class Pager final : public Keeper {
 
   // pieces.cpp. For a graph's launch, outside the gate.
   bool is_better_in_pieces(const Names& graph);
-  // Queues runs of a graph's stages. Each call but the last is false if it has failed.
-  struct Launcher {
-    virtual bool begin() = 0;
-    virtual bool launch(size_t first, size_t end) = 0;
-    virtual void finish(bool is_complete) = 0;
-  };
-  // No other thread's work is queued from its begin() to its finish(). It may do nothing at all.
-  void launch_in_pieces(const Names& graph, const std::vector<Names>& stages, Launcher& launcher);
+  // With which of its stages each piece should end.
+  std::vector<size_t> ends_of_pieces(const std::vector<Names>& stages);
+  // `launch` queues a piece, or is false. Returns how many stages were queued, which may be
+  // none.
+  size_t launch_in_pieces(const Names& graph, const std::vector<Names>& stages,
+                          const std::vector<size_t>& ends,
+                          const std::function<bool(size_t first, size_t end)>& launch);
 
   void as_work(const std::function<void()>& action) override;
   bool admit(Pool& pool, Range& block) override;
@@ -80,7 +79,6 @@ class Pager final : public Keeper {
   Launch launch_of(const Mover& mover, const Named& named, const Names& names) const;
   Look look_at(const Names& names, bool insists);
   std::vector<Wanted> to_fetch(Mover& mover, const Named& named, const Launch& launch);
-  std::vector<size_t> ends_of_pieces(const std::vector<Names>& stages);
   void fetch(const Names& names, uint32_t resumed);
   Launch wake_named(const Names& names);
   std::unique_ptr<Lap> begin_lap(const Launch& launch, std::optional<Stream> stream) noexcept;

@@ -18,13 +18,15 @@ bool Pager::is_better_in_pieces(const Names& graph) {
          launch.bytes > mover.budget_of(*launch.pool).ledger.on_card() + mover.room_on_card(*launch.pool);
 }
 
-// Each launch costs by the size of the whole graph, so a piece goes on until it has named enough that is new.
+// A piece goes on until it has named enough that is new.
 std::vector<size_t> Pager::ends_of_pieces(const std::vector<Names>& stages) {
-  constexpr size_t kPiecesPerCard = 8, kMostPieces = 128;
+  constexpr size_t kPiecesPerCard = 8, kMostPieces = 64;
   Mover mover(residency_);
   std::vector<Blocks> named;
   for (const Names& stage : stages) named.push_back(find(mover, stage).blocks);
-  size_t on_card = mover.sum_of(&Ledger::reserved) - mover.sum_of(&Ledger::overflow);
+  size_t on_card = 0;
+  for (Pool* pool : mover.pools())
+    on_card += std::min(mover.budget_of(*pool).limit, pool->setting().capacity);
   for (size_t enough = on_card / kPiecesPerCard + 1;; enough *= 2) {
     std::vector<size_t> ends;
     std::set<const Range*> before, own;
@@ -41,34 +43,36 @@ std::vector<size_t> Pager::ends_of_pieces(const std::vector<Names>& stages) {
 }
 
 // The gate stays closed throughout, or another thread's work could land between two pieces on one stream.
-void Pager::launch_in_pieces(const Names& graph, const std::vector<Names>& stages, Launcher& launcher) {
-  if (Gate::depth() > 0) return;
+size_t Pager::launch_in_pieces(const Names& graph, const std::vector<Names>& stages,
+                               const std::vector<size_t>& ends,
+                               const std::function<bool(size_t first, size_t end)>& launch) {
+  if (Gate::depth() > 0) return 0;
   Standstill standstill(residency_);
-  if (residency_.is_asleep() || !reach_soon(standstill) || !is_better_in_pieces(graph)) return;
+  if (residency_.is_asleep() || !reach_soon(standstill) || !is_better_in_pieces(graph)) return 0;
   standstill.keep_gate_closed();
-  std::vector<size_t> ends = ends_of_pieces(stages);
   size_t first = 0;
-  try {
-    bool may_wait = true, is_going = launcher.begin();
-    for (auto end = ends.begin(); is_going && end != ends.end(); ++end) {
+  bool may_move = true;
+  for (size_t end : ends) {
+    std::unique_ptr<Lap> lap;
+    try {
       Names names{.kernel = graph.kernel + first + 1, .is_graph = true, .stream = graph.stream};
-      for (size_t stage = first; stage < *end; ++stage) names.add_all(stages[stage].words);
+      for (size_t stage = first; stage < end; ++stage) names.add_all(stages[stage].words);
       Look look = look_at(names, true);
       // Only its own pieces are running, so they get the longest wait, but only one that comes to nothing.
-      if (look.wants_fetch && may_wait &&
-          (may_wait = !standstill.reach(Clock::now() + Patience::kMost + times_.expected_wait()))) {
+      if (look.wants_fetch && may_move &&
+          (may_move = !standstill.reach(Clock::now() + Patience::kMost + times_.expected_wait()))) {
         fetch(names, look.resumed);
         look.to_time = wake_named(names);
       }
-      std::unique_ptr<Lap> lap = begin_lap(look.to_time, names.stream);
-      if ((is_going = launcher.launch(first, *end))) first = *end;
+      lap = begin_lap(look.to_time, names.stream);
+    } catch (const std::exception&) {
+      may_move = false;  // the rest runs where it lies, unless some of that could not be mapped again
     }
-  } catch (const std::exception&) {
-    // A move has failed. The rest runs where it lies, unless some of that could not be mapped again.
-    if (first > 0 && !residency_.is_asleep() && launcher.launch(first, stages.size())) first = stages.size();
+    if (residency_.is_asleep() || !launch(first, end)) break;
+    first = end;
   }
-  launcher.finish(first == stages.size());
   residency_.gate.note_work();
+  return first;
 }
 
 }  // namespace vrampool::core

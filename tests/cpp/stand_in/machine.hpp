@@ -77,7 +77,8 @@ struct Node {
   std::array<uint64_t, 4> values;  // its arguments, or its target and its source
   CUfunction function = nullptr;
   std::array<void*, 4> pointers{};
-  size_t place = 0;  // among its graph's `nodes`
+  CUgraph graph = nullptr;  // only in a clone
+  size_t place = 0;         // among its graph's `nodes`
 };
 
 struct Graph {

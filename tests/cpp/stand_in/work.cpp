@@ -170,10 +170,36 @@ CUresult cuGraphExecGetFlags(CUgraphExec, cuuint64_t* flags) {
   return call([&] { output(flags) = 0; });
 }
 
-CUresult cuGraphNodeGetEnabled(CUgraphExec executable, CUgraphNode handle, unsigned* is_enabled) {
+CUresult cuGraphClone(CUgraph* copy, CUgraph graph) {
   return call([&] {
-    output(is_enabled) = !machine->executables[executable].disabled.contains(node_of(handle).place);
+    output(copy) = machine->graphs.add(machine->graphs[graph]);
+    for (Node& node : machine->graphs[*copy].described) node.graph = *copy;
   });
+}
+
+CUresult cuGraphNodeFindInClone(CUgraphNode* found, CUgraphNode original, CUgraph copy) {
+  return call([&] {
+    std::list<Node>& nodes = machine->graphs[copy].described;
+    output(found) =
+        reinterpret_cast<CUgraphNode>(&*std::ranges::find(nodes, node_of(original).place, &Node::place));
+  });
+}
+
+CUresult cuGraphDestroyNode(CUgraphNode handle) {
+  return call([&] {
+    Node node = node_of(handle);
+    Graph& graph = machine->graphs[node.graph];
+    graph.disabled.insert(node.place);
+    graph.described.remove_if([&](const Node& one) { return one.place == node.place; });
+  });
+}
+
+CUresult cuGraphKernelNodeSetParams_v2(CUgraphNode, const CUDA_KERNEL_NODE_PARAMS*) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+CUresult cuGraphMemcpyNodeSetParams(CUgraphNode, const CUDA_MEMCPY3D*) { return CUDA_ERROR_NOT_SUPPORTED; }
+CUresult cuGraphMemsetNodeSetParams(CUgraphNode, const CUDA_MEMSET_NODE_PARAMS*) {
+  return CUDA_ERROR_NOT_SUPPORTED;
 }
 
 CUresult cuGraphNodeSetEnabled(CUgraphExec executable, CUgraphNode handle, unsigned is_enabled) {

@@ -338,6 +338,7 @@ int main(int count, char** arguments) {
                    CASE(a_graph_with_no_room_runs_where_its_blocks_sleep),
                    CASE(threads_launch_one_graph_in_pieces_beside_a_sleeper),
                    CASE(a_stage_ends_only_where_all_earlier_nodes_precede_all_later),
+                   CASE(a_node_that_is_disabled_later_runs_in_no_piece_nor_after_a_sleep),
                    CASE(a_slow_graph_that_does_not_fit_runs_in_pieces_and_can_sleep),
                    CASE(a_provider_wakes_a_sleeper_and_a_tool_does_not),
                    CASE(a_late_start_beside_launches_can_sleep),

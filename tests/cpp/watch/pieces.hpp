@@ -3,7 +3,7 @@
 
 #include <thread>
 
-#include "intercept/work/stages.hpp"
+#include "intercept/work/twin.hpp"
 #include "starting.hpp"
 
 // Each launch hands every first word on to the next block, so a node that ran twice or not at all shows. Its
@@ -16,7 +16,6 @@ struct ShiftingGraph {
     pool.set_overflow_limit(16 * kSize);
     for (CUdeviceptr& block : blocks)
       SUCCEEDS(cuMemsetD8Async(block = pool_block(kSize, stream), 0, 8, stream));
-    CUgraph graph = nullptr;
     SUCCEEDS(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
     for (size_t index = kBlocks - 1; index > 0; --index) {
       SUCCEEDS(cuMemcpyAsync(blocks[index], blocks[index - 1], 4, stream));
@@ -24,12 +23,8 @@ struct ShiftingGraph {
     }
     SUCCEEDS(cuStreamEndCapture(stream, &graph));
     SUCCEEDS(cuGraphInstantiate(&replay, graph, 0));
-    std::array<CUgraphNode, 2 * kBlocks> nodes;
-    size_t count = nodes.size();
-    SUCCEEDS(cuGraphGetNodes(graph, nodes.data(), &count));
-    SUCCEEDS(cuGraphNodeSetEnabled(replay, nodes[1], 0));
-    SUCCEEDS(cuGraphDestroy(graph));
   }
+  ~ShiftingGraph() { SUCCEEDS(cuGraphExecDestroy(replay)); }
 
   // Returns the bytes that it brought to the card.
   uint64_t launch() {
@@ -43,12 +38,14 @@ struct ShiftingGraph {
   CUstream stream = new_stream();
   vrampool::core::Pool& pool = vrampool::core::process.pool(vrampool::core::Kind::device, 0);
   std::array<CUdeviceptr, kBlocks> blocks;
+  CUgraph graph = nullptr;
   CUgraphExec replay = nullptr;
 };
 
 inline void a_slow_graph_that_does_not_fit_runs_in_pieces_and_can_sleep() {
   start();
   ShiftingGraph graph;
+  SUCCEEDS(cuGraphDestroy(graph.graph));
   const auto& blocks = graph.blocks;
   uint64_t paged_in = 0;
   for (uint32_t launch = 1; launch <= blocks.size(); ++launch) {
@@ -59,8 +56,23 @@ inline void a_slow_graph_that_does_not_fit_runs_in_pieces_and_can_sleep() {
   CHECK(paged_in >= 4 * graph.kSize);
   for (size_t index = 1; index < blocks.size(); ++index)
     CHECK(word_at(blocks[index], graph.stream) == blocks.size() + 1 - index);
-  CHECK(word_at(blocks.back() + 4, graph.stream) == 0 && word_at(blocks[1] + 4, graph.stream) == 1);
-  SUCCEEDS(cuGraphExecDestroy(graph.replay));
+}
+
+inline void a_node_that_is_disabled_later_runs_in_no_piece_nor_after_a_sleep() {
+  start();
+  ShiftingGraph graph;
+  graph.launch(), graph.launch();
+  CHECK(graph.launch() > 0);
+  std::array<CUgraphNode, 2 * ShiftingGraph::kBlocks> nodes;
+  size_t count = nodes.size();
+  SUCCEEDS(cuGraphGetNodes(graph.graph, nodes.data(), &count));
+  SUCCEEDS(cuGraphNodeSetEnabled(graph.replay, nodes[1], 0));
+  for (CUdeviceptr block : graph.blocks) graph.kernel.write(block + 4, 0, graph.stream);
+  graph.launch();
+  SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
+  graph.launch();
+  CHECK(word_at(graph.blocks.back() + 4, graph.stream) == 0 &&
+        word_at(graph.blocks[1] + 4, graph.stream) == 1);
 }
 
 inline void threads_launch_one_graph_in_pieces_beside_a_sleeper() {
@@ -94,6 +106,5 @@ inline void a_stage_ends_only_where_all_earlier_nodes_precede_all_later() {
   CHECK(ends(4, {{0, 1}, {2, 3}}) == "....");                           // two chains side by side
   CHECK(ends(4, {{0, 1}, {1, 2}, {0, 3}}) == "|...");                   // a branch that never joins
   CHECK(ends(3, {{0, 2}, {1, 2}}) == ".||");                            // two roots
-  CHECK(ends(4, {{0, 1}, {1, 2, false}, {2, 3}}) == "|.||");
   CHECK(ends(3, {{0, 2}, {2, 1}}).empty());
 }

@@ -46,9 +46,10 @@ def test_weights_come_to_the_card_only_for_a_product_that_reads_them_again(rows,
 
 
 @pytest.mark.alone
-def test_a_graph_with_branches_that_does_not_fit_is_paged_in_pieces():
+@pytest.mark.parametrize("has_branches", [False, True])
+def test_a_graph_that_does_not_fit_is_paged_in_pieces(has_branches):
     run(f"""{LAYERS}
-        values, side = torch.randn(2048, 4096, device="cuda", dtype=torch.half), torch.cuda.Stream()
+        values, side = torch.randn(8192, 4096, device="cuda", dtype=torch.half), torch.cuda.Stream()
         count, graph = torch.zeros((), device="cuda"), torch.cuda.CUDAGraph()
 
         def forked():
@@ -62,13 +63,44 @@ def test_a_graph_with_branches_that_does_not_fit_is_paged_in_pieces():
                 count.add_(1)
             return result
 
-        expected = forked().cpu()
+        step = forked if {has_branches} else lambda: through_all(values)
+        expected = step().cpu()
         with torch.cuda.graph(graph):
-            result = forked()
+            result = step()
         shrink()
-        moved = [paged_in_by(graph.replay) for _ in range(6)]
-        assert torch.equal(result.cpu(), expected) and count.item() == 7 * 48
-        assert moved[-1] >= 128 * MIB, moved
+        for _ in range(6):
+            result.zero_()
+            moved = paged_in_by(graph.replay)
+            assert torch.equal(result.cpu(), expected)
+        assert moved >= 128 * MIB and count.item() == {has_branches} * 7 * 48, moved
+    """)
+
+
+@needs("jax")
+@pytest.mark.alone
+def test_a_jitted_step_that_does_not_fit_follows_its_arguments_in_pieces():
+    run("""
+        import warnings
+        warnings.simplefilter("ignore")
+        watch(overflow="2GiB")
+        import jax, jax.numpy as jnp, numpy
+
+        @jax.jit
+        def through_all(weights, values):
+            for weight in weights:
+                values = jnp.tanh(values @ weight)
+            return values
+
+        keys = jax.random.split(jax.random.key(0), 26)
+        *weights, one, other = (jax.random.normal(key, (4096, 4096), "bfloat16") / 32 for key in keys)
+        results = [through_all(weights, values) for values in (one, other)]
+        expected = [numpy.asarray(result) for result in results]
+        vrampool.sleep()
+        vrampool.pool().limit = 640 * MIB
+        vrampool.wake()
+        for turn in range(8):
+            results[turn % 2] = through_all(weights, (one, other)[turn % 2])
+            assert (numpy.asarray(results[turn % 2]) == expected[turn % 2]).all()
     """)
 
 
