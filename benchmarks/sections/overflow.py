@@ -1,7 +1,7 @@
 """gpt2_varlen under limits below its peak, with overflow. Times are over that of a later run with no limit.
 
-Each limit starts from an empty pool, and has three runs. The first makes the pages in host memory. "later"
-is the median of the other two, and the paging figures are their mean.
+Each limit starts from an empty pool, and has four runs. The first makes the pages in host memory. "later"
+is the median of the others, and the paging figures are their mean.
 """
 
 import time
@@ -17,7 +17,7 @@ from ..report import GIB, Report, Table
 from ..worker import START_SECONDS, Worker
 
 TARGETS = {0.97: 1.05, 0.9: 1.15, 0.8: 1.35}
-RUNS = 3
+RUNS = 4
 
 
 def start() -> tuple[int, float]:

@@ -8,7 +8,7 @@ vrampool    the program unchanged, with a limit and overflow
 fits        the same with no limit, once
 by_hand     see oversize/programs.py. It ends after its second round if that is slow
 prefetched  see oversize/prefetching.py
-trial       the design's trial of a pager, if $PAGER_TRIAL names its library
+trial       the design's trial of a pager, if $PAGER_TRIAL names its library. It and prefetched run at the first size
 
 past_the_card runs only when it is named. It has no limit, and more weights than the real card holds.
 """
@@ -30,6 +30,7 @@ PAST_THE_CARD = "past_the_card"
 # In their order of running: the pool's hook compiles during the first, and its verdicts need the others.
 WAYS = ("by_hand", "prefetched", "trial", "vrampool", "fits")
 CAN_PREFETCH = ("prefill", "decode")
+AT_FIRST_SIZE_ONLY = ("prefetched", "trial")
 BY_HAND_IGNORES_CAP = ("finetune", "two_models")
 OVERFLOW = "48GiB"
 BY_HAND_SECONDS, SLOW_ROUND_SECONDS = 150, 3
@@ -39,7 +40,12 @@ PACKAGE = "benchmarks.oversize"
 
 def cases_of(program: str, ways: list[str], overs: list[float]) -> list[tuple[str, float | None]]:
     ways = [way for way in WAYS if way in ways and (way != "prefetched" or program in CAN_PREFETCH)]
-    capped = [(way, over) for over in overs for way in ways if way != "fits"]
+    capped = [
+        (way, over)
+        for over in overs
+        for way in ways
+        if way != "fits" and (over == overs[0] or way not in AT_FIRST_SIZE_ONLY)
+    ]
     return capped + [("fits", None)] * ("fits" in ways)
 
 

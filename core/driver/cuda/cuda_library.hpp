@@ -194,6 +194,7 @@ class CudaLibrary {
   VRAMPOOL_CUDA(GraphMemcpyNodeSetParams, 10000);
   VRAMPOOL_CUDA(GraphMemsetNodeSetParams, 10000);
   VRAMPOOL_CUDA(GraphInstantiateWithFlags, 11040);
+  VRAMPOOL_CUDA(GraphUpload, 11010);
   VRAMPOOL_CUDA(GraphLaunch, 10000);
   VRAMPOOL_CUDA(GraphExecDestroy, 10000);
   VRAMPOOL_CUDA(GraphKernelNodeGetAttribute, 11000);

@@ -2,7 +2,7 @@
 #include <set>
 
 #include "intercept/room.hpp"
-#include "intercept/work/arguments.hpp"
+#include "intercept/work/nodes.hpp"
 #include "intercept/work/twin.hpp"
 #include "intercept/work/work.hpp"
 
@@ -14,62 +14,12 @@ struct Graph {
   std::unordered_map<CUgraphNode, Words> by_node;
   std::optional<Words> all{};  // in order, and none twice
   std::shared_ptr<Twin> twin{};
+  // The driver orders the launches of one executable, on any streams. It knows nothing of its pieces.
+  std::shared_ptr<OwnedEvent> end_of_pieces{};
 };
 
 std::mutex graphs_mutex;
 auto& graphs = *new std::unordered_map<CUgraphExec, Graph>;
-
-template <class Parameters>
-void name_parameters(Names& names, const Parameters* parameters) {
-  names.scan(parameters, sizeof *parameters);
-}
-
-void name_parameters(Names& names, const CUDA_KERNEL_NODE_PARAMS_v2* kernel) {
-  CUfunction function = kernel->func ? kernel->func : reinterpret_cast<CUfunction>(kernel->kern);
-  name_arguments(names, function, kernel->kernelParams, kernel->extra);
-}
-
-void name_parameters(Names& names, const CUDA_KERNEL_NODE_PARAMS_v1* kernel) {
-  name_arguments(names, kernel->func, kernel->kernelParams, kernel->extra);
-}
-
-void name_parameters(Names& names, const CUDA_BATCH_MEM_OP_NODE_PARAMS* batch) {
-  names.scan(batch->paramArray, batch->count * sizeof *batch->paramArray);
-}
-
-void name_node(Names& names, CUgraphNode node);
-
-void name_parameters(Names& names, const CUgraph_st* child) {
-  for (CUgraphNode node : nodes_of(const_cast<CUgraph>(child))) name_node(names, node);
-}
-
-void name_parameters(Names& names, const CUgraphNodeParams* node) {
-  if (node->type == CU_GRAPH_NODE_TYPE_KERNEL)
-    name_parameters(names, reinterpret_cast<const CUDA_KERNEL_NODE_PARAMS_v2*>(&node->kernel));
-  else if (node->type == CU_GRAPH_NODE_TYPE_GRAPH)
-    name_parameters(names, node->graph.graph);
-  else if (node->type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP)
-    names.scan(node->memOp.paramArray, node->memOp.count * sizeof *node->memOp.paramArray);
-  else
-    names.scan(node, sizeof *node);
-}
-
-// The driver has no call that gives the body of a conditional node.
-void name_node(Names& names, CUgraphNode node) {
-  auto name_by = [&](auto get, auto parameters) {
-    if (get(node, &parameters) == CUDA_SUCCESS) name_parameters(names, &parameters);
-  };
-  CUgraphNodeType type = CU_GRAPH_NODE_TYPE_EMPTY;
-  cu().GraphNodeGetType(node, &type);
-  if (type == CU_GRAPH_NODE_TYPE_KERNEL) name_by(cu().GraphKernelNodeGetParams, CUDA_KERNEL_NODE_PARAMS_v2{});
-  if (type == CU_GRAPH_NODE_TYPE_MEMCPY) name_by(cu().GraphMemcpyNodeGetParams, CUDA_MEMCPY3D{});
-  if (type == CU_GRAPH_NODE_TYPE_MEMSET) name_by(cu().GraphMemsetNodeGetParams, CUDA_MEMSET_NODE_PARAMS{});
-  if (type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP)
-    name_by(cu().GraphBatchMemOpNodeGetParams, CUDA_BATCH_MEM_OP_NODE_PARAMS{});
-  if (CUgraph child = nullptr;
-      type == CU_GRAPH_NODE_TYPE_GRAPH && !cu().GraphChildGraphNodeGetGraph(node, &child))
-    name_parameters(names, child);
-}
 
 Graph read(CUgraph source) {
   Graph graph;
@@ -96,23 +46,31 @@ std::shared_ptr<Twin> take_twin(CUgraphExec graph) {
   return found == graphs.end() ? nullptr : std::move(found->second.twin);
 }
 
-// The driver checks the addresses of copies and fills.
-template <class Name>
-CUresult prepare(Call& call, Name name) {
-  return as_work(call, name, [&] { return pass_on_with_room(call, Kind::device, kAnyDevice, 0); });
+// The driver checks the addresses of copies and fills. So `then` runs inside the gate too, if the call
+// succeeds.
+template <class Name, class Then = void (*)()>
+CUresult prepare(Call& call, Name name, Then then = [] {}) {
+  return as_work(call, name, [&] {
+    CUresult result = pass_on_with_room(call, Kind::device, kAnyDevice, 0);
+    if (result == CUDA_SUCCESS) then();
+    return result;
+  });
 }
 
 CUresult read_into(Call& call, const CUgraphExec* made, CUgraph source, bool is_new) {
-  if (!are_worth_reading()) return prepare(call, names_nothing);
-  Graph graph = read(source);
-  CUresult result = prepare(call, [&](Names& names) {
+  bool is_read = are_worth_reading();
+  Graph graph = is_read ? read(source) : Graph{};
+  auto name = [&](Names& names) {
     for (const auto& [node, words] : graph.by_node) names.add_all(words);
+  };
+  return prepare(call, name, [&] {
+    if (is_new) Twin::note(*made);
+    if (!is_read) return;
+    if (is_new && may_overflow()) graph.twin = Twin::of(*made, source);
+    std::lock_guard lock(graphs_mutex);
+    if (!is_new) graph.end_of_pieces = graphs[*made].end_of_pieces;
+    std::swap(graphs[*made], graph);
   });
-  if (result != CUDA_SUCCESS) return result;
-  if (is_new && may_overflow()) graph.twin = Twin::of(*made, source);
-  std::lock_guard lock(graphs_mutex);
-  std::swap(graphs[*made], graph);
-  return result;
 }
 
 CUresult instantiate(Call& call, CUgraphExec* made, CUgraph source, Word, Word, Word) {
@@ -130,15 +88,15 @@ CUresult set_node(Call& call, CUgraphExec graph, CUgraphNode node, const Paramet
   if (!parameters || !are_worth_reading()) return prepare(call, names_nothing);
   Names own;
   name_parameters(own, parameters);
-  CUresult result = prepare(call, [&](Names& names) { names.add_all(own.words); });
-  if (result != CUDA_SUCCESS) return result;
-  if (twin && !twin->set(node, parameters)) twin = nullptr;
-  std::lock_guard lock(graphs_mutex);
-  Graph& known = graphs[graph];
-  known.by_node[node] = std::move(own.words);
-  known.all.reset();
-  known.twin = std::move(twin);
-  return result;
+  auto name = [&](Names& names) { names.add_all(own.words); };
+  return prepare(call, name, [&] {
+    if (twin && !twin->set(node, parameters)) twin = nullptr;
+    std::lock_guard lock(graphs_mutex);
+    Graph& known = graphs[graph];
+    known.by_node[node] = std::move(own.words);
+    known.all.reset();
+    known.twin = std::move(twin);
+  });
 }
 
 // For a graph that is not executable yet.
@@ -159,6 +117,16 @@ CUresult destroy(Call& call, CUgraphExec graph) {
 CUresult change(Call& call, CUgraphExec graph, Word, Word, Word, Word) {
   take_twin(graph);
   return prepare(call, names_nothing);
+}
+
+void note_end_of_pieces(CUgraphExec graph, Stream stream) noexcept try {
+  Driver& driver = process.driver();
+  DeviceScope scope(driver, current_device());
+  auto end = std::make_shared<OwnedEvent>(driver, driver.record_event(stream));
+  std::lock_guard lock(graphs_mutex);
+  graphs.at(graph).end_of_pieces.swap(end);
+} catch (const std::exception&) {
+  // The device has failed, and so will the next launch.
 }
 
 }  // namespace
@@ -182,10 +150,16 @@ void name_graph(Names& names, CUgraphExec handle) {
 std::optional<CUresult> launch_in_pieces(CUgraphExec handle, Stream stream) try {
   std::unique_lock lock(graphs_mutex);
   auto found = graphs.find(handle);
-  std::shared_ptr<Twin> twin = found == graphs.end() ? nullptr : found->second.twin;
+  if (found == graphs.end()) return std::nullopt;
+  std::shared_ptr<Twin> twin = found->second.twin;
+  std::shared_ptr<OwnedEvent> earlier = found->second.end_of_pieces;
   lock.unlock();
+  if (earlier) {
+    Driver& driver = process.driver();
+    DeviceScope scope(driver, current_device());
+    if (!meets_capture(stream, driver)) driver.wait_on_stream(stream, *earlier);
+  }
   if (!twin || !twin->may_be_used()) return std::nullopt;
-  twin->order_after_pieces(stream);
   Names whole{.stream = stream};
   name_graph(whole, handle);
   if (!process.pager.is_better_in_pieces(whole)) return std::nullopt;
@@ -197,10 +171,13 @@ std::optional<CUresult> launch_in_pieces(CUgraphExec handle, Stream stream) try 
     for (CUgraphNode node : nodes) stages.back().add_all(graphs.at(handle).by_node[node]);
   }
   lock.unlock();
-  std::vector<size_t> ends = process.pager.ends_of_pieces(stages);
-  twin->make_pieces(ends);
-  size_t launched = process.pager.launch_in_pieces(
-      whole, stages, ends, [&](size_t first, size_t end) { return twin->launch_piece(first, end, stream); });
+  auto make = [&](std::span<const size_t> ends) { twin->make_pieces(ends, stream); };
+  auto launch = [&](size_t first, size_t end) {
+    if (!twin->launch_piece(first, end, stream)) return false;
+    if (end == stages.size()) note_end_of_pieces(handle, stream);
+    return true;
+  };
+  size_t launched = process.pager.launch_in_pieces(whole, stages, {make, launch});
   if (launched == 0) return std::nullopt;
   process.work_log.note(stream);
   // Not the driver's own code, which could mean that nothing has run.

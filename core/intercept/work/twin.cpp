@@ -1,5 +1,7 @@
 #include "intercept/work/twin.hpp"
 
+#include "intercept/work/nodes.hpp"
+
 namespace vrampool::core::watch {
 namespace {
 
@@ -48,14 +50,6 @@ std::vector<Edge> edges_of(CUgraph graph, const std::vector<CUgraphNode>& nodes)
 
 }  // namespace
 
-std::vector<CUgraphNode> nodes_of(CUgraph graph) {
-  size_t count = 0;
-  cu().check(cu().GraphGetNodes(graph, nullptr, &count), "cuGraphGetNodes");
-  std::vector<CUgraphNode> nodes(count);
-  if (count > 0) cu().check(cu().GraphGetNodes(graph, nodes.data(), &count), "cuGraphGetNodes");
-  return nodes;
-}
-
 // One may end on either side of a bottleneck: a node that all before it lead to, and that leads to all after
 // it.
 std::vector<bool> ends_of_stages(ptrdiff_t nodes, std::span<const Edge> edges) {
@@ -79,11 +73,15 @@ auto Twin::copy_of(CUgraph graph) -> OwnedGraph {
   return {copy, cu().GraphDestroy};
 }
 
+void Twin::note(CUgraphExec executable) {
+  cuuint64_t flags = 0;
+  if (cu().GraphExecGetFlags(executable, &flags) || flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH)
+    has_device_graphs = true;
+}
+
 std::shared_ptr<Twin> Twin::of(CUgraphExec executable, CUgraph source) try {
   auto twin = std::make_shared<Twin>();
-  if (cu().GraphExecGetFlags(executable, &twin->flags_) ||
-      twin->flags_ & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH)
-    has_device_graphs = true;
+  cu().check(cu().GraphExecGetFlags(executable, &twin->flags_), "cuGraphExecGetFlags");
   std::vector<CUgraphNode> nodes = nodes_of(source);
   std::vector<bool> ends = ends_of_stages(std::ssize(nodes), edges_of(source, nodes));
   if (std::ranges::count(ends, true) < 2 || !std::ranges::all_of(nodes, may_be_copied)) return nullptr;
@@ -108,7 +106,9 @@ bool Twin::follow(CUgraphNode node, Set set) {
   std::lock_guard lock(mutex_);
   auto found = nodes_.find(node);
   if (found == nodes_.end()) return false;
-  if (auto piece = pieces_.upper_bound(found->second.stage); piece != pieces_.end()) pieces_.erase(piece);
+  size_t stage = found->second.stage;
+  if (auto piece = pieces_.upper_bound(stage); piece != pieces_.end() && piece->second.first <= stage)
+    pieces_.erase(piece);
   return set(found->second.in_copy) == CUDA_SUCCESS;
 }
 
@@ -122,7 +122,7 @@ bool Twin::set(CUgraphNode node, const CUDA_MEMSET_NODE_PARAMS* parameters) {
   return follow(node, [&](CUgraphNode own) { return cu().GraphMemsetNodeSetParams(own, parameters); });
 }
 
-void Twin::make_pieces(std::span<const size_t> ends) {
+void Twin::make_pieces(std::span<const size_t> ends, Stream stream) {
   std::lock_guard lock(mutex_);
   std::map<size_t, Piece> earlier = std::exchange(pieces_, {});
   size_t first = 0;
@@ -141,6 +141,7 @@ void Twin::make_pieces(std::span<const size_t> ends) {
         if (id_of(context) == id) cu().GraphExecDestroy(made);
       };
       piece = {first, {executable, destroy}};
+      cu().check(cu().GraphUpload(executable, reinterpret_cast<CUstream>(stream)), "cuGraphUpload");
     }
     pieces_[first = end] = piece;
   }
@@ -149,27 +150,8 @@ void Twin::make_pieces(std::span<const size_t> ends) {
 bool Twin::launch_piece(size_t first, size_t end, Stream stream) noexcept {
   std::lock_guard lock(mutex_);
   auto piece = pieces_.find(end);
-  if (piece == pieces_.end() || piece->second.first != first ||
-      cu().GraphLaunch(piece->second.executable.get(), reinterpret_cast<CUstream>(stream)))
-    return false;
-  try {
-    Driver& driver = process.driver();
-    if (end == stages_.size())
-      DeviceScope(driver, current_device()), last_launch_.emplace(driver, driver.record_event(stream));
-  } catch (const std::exception&) {
-    // The device has failed, and so will the next launch.
-  }
-  return true;
-}
-
-void Twin::order_after_pieces(Stream stream) {
-  std::lock_guard lock(mutex_);
-  if (!last_launch_) return;
-  Driver& driver = process.driver();
-  DeviceScope scope(driver, current_device());
-  if (meets_capture(stream, driver)) return;
-  driver.wait_on_stream(stream, *last_launch_);
-  last_launch_.reset();
+  return piece != pieces_.end() && piece->second.first == first &&
+         cu().GraphLaunch(piece->second.executable.get(), reinterpret_cast<CUstream>(stream)) == CUDA_SUCCESS;
 }
 
 }  // namespace vrampool::core::watch

@@ -9,8 +9,6 @@
 
 namespace vrampool::core::watch {
 
-std::vector<CUgraphNode> nodes_of(CUgraph graph);
-
 // Between two nodes, by their places in the graph's list.
 struct Edge {
   ptrdiff_t from, to;
@@ -18,9 +16,11 @@ struct Edge {
 // For each node, whether a stage may end with it. Empty if an edge leads back.
 std::vector<bool> ends_of_stages(ptrdiff_t nodes, std::span<const Edge> edges);
 
-// Any thread may call it.
+// Any thread may call it, while no page can move: the driver looks at the addresses of copies and fills.
 class Twin {
  public:
+  // Of every new executable.
+  static void note(CUgraphExec executable);
   // Null if the graph can't be cut.
   static std::shared_ptr<Twin> of(CUgraphExec executable, CUgraph source);
   // Only in its own context, and only while the process has no graph that kernels can launch. One of those
@@ -35,11 +35,9 @@ class Twin {
   bool set(CUgraphNode node, const CUDA_MEMSET_NODE_PARAMS* parameters);
   bool set(CUgraphNode, const void*) { return false; }
 
-  // Makes a piece that ends with each of these stages, where there is none.
-  void make_pieces(std::span<const size_t> ends);
+  // Makes a piece that ends with each of these stages, where there is none. Its launch then needs no memory.
+  void make_pieces(std::span<const size_t> ends, Stream stream);
   bool launch_piece(size_t first, size_t end, Stream stream) noexcept;
-  // As the driver orders the launches of one executable, on any streams.
-  void order_after_pieces(Stream stream);
 
  private:
   using OwnedGraph = std::shared_ptr<CUgraph_st>;
@@ -65,7 +63,6 @@ class Twin {
 
   std::mutex mutex_;
   std::map<size_t, Piece> pieces_;  // by their ends
-  std::optional<OwnedEvent> last_launch_;
 };
 
 }  // namespace vrampool::core::watch

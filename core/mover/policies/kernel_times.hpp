@@ -37,9 +37,10 @@ class KernelTimes {
   std::optional<double> passes_of(const Mover& mover, const Launch& launch) const;
   // The same, if it has been seen there lately.
   std::optional<double> measured_passes_of(const Mover& mover, const Launch& launch) const;
-  // Ample for the timed launches that are under way. It needs no lock.
+  // Ample for the timed launches that are under way. It has a bound, since one may have been waiting for a
+  // peer. It needs no lock.
   std::chrono::microseconds expected_wait() const {
-    return std::chrono::microseconds(std::llround(2e6 * seconds_under_way_));
+    return std::chrono::microseconds(std::llround(2e6 * std::min(seconds_under_way_.load(), 5.0)));
   }
 
  private:

@@ -241,18 +241,20 @@ PageList Pager::make_room(Mover& mover, const PageList& wanted, bool may_evict, 
     size_t bytes = bytes_of(away, pool);
     auto missing = [&] { return bytes == 0 ? 0 : bytes - std::min(bytes, mover.room_on_card(*pool)); };
     const Budget& budget = mover.budget_of(*pool);
-    size_t spare = budget.ledger.unused() - std::min(budget.ledger.unused(), kept_unused);
-    if (size_t lacking = std::min(missing(), spare)) mover.release_unused(*pool, lacking);
-    size_t lacking = missing();
-    if (lacking == 0) continue;
-    if (may_evict && budget.host_room() > 0) {
-      if (kept_unused == 0) chooser_.note_full(mover, *pool);
+    // `kept`: of its unused pages.
+    auto choose = [&](size_t kept) -> PageList {
+      size_t spare = budget.ledger.unused() - std::min(budget.ledger.unused(), kept);
+      if (size_t lacking = std::min(missing(), spare)) mover.release_unused(*pool, lacking);
+      size_t lacking = missing();
+      if (lacking == 0 || !may_evict || budget.host_room() == 0) return {};
+      if (kept == 0) chooser_.note_full(mover, *pool);
       // A little more spares the next small request a standstill.
       size_t least = std::min(128 * kMiB, budget.ledger.on_card() / 32);
-      evicted = either(evicted, chooser_.to_evict(mover, *pool, std::max(lacking, least), spared));
-    }
-    if (size_t found = bytes_of(evicted, pool); kept_unused > 0 && found < lacking)
-      mover.release_unused(*pool, lacking - found);
+      return chooser_.to_evict(mover, *pool, std::max(lacking, least), spared);
+    };
+    PageList chosen = choose(kept_unused);
+    if (kept_unused > 0 && bytes_of(chosen) < missing()) chosen = choose(0);
+    evicted = either(evicted, chosen);
   }
   return evicted;
 }

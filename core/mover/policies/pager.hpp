@@ -42,13 +42,12 @@ class Pager final : public Keeper {
 
   // pieces.cpp. For a graph's launch, outside the gate.
   bool is_better_in_pieces(const Names& graph);
-  // With which of its stages each piece should end.
-  std::vector<size_t> ends_of_pieces(const std::vector<Names>& stages);
-  // `launch` queues a piece, or is false. Returns how many stages were queued, which may be
-  // none.
-  size_t launch_in_pieces(const Names& graph, const std::vector<Names>& stages,
-                          const std::vector<size_t>& ends,
-                          const std::function<bool(size_t first, size_t end)>& launch);
+  struct Pieces {
+    std::function<void(std::span<const size_t> ends)> make;  // one that ends with each of these stages
+    std::function<bool(size_t first, size_t end)> launch;    // false if it was not queued
+  };
+  // Returns how many stages were queued, which may be none. It throws only before the first.
+  size_t launch_in_pieces(const Names& graph, const std::vector<Names>& stages, const Pieces& pieces);
 
   void as_work(const std::function<void()>& action) override;
   bool admit(Pool& pool, Range& block) override;
@@ -80,6 +79,7 @@ class Pager final : public Keeper {
   Look look_at(const Names& names, bool insists);
   std::vector<Wanted> to_fetch(Mover& mover, const Named& named, const Launch& launch);
   void fetch(const Names& names, uint32_t resumed);
+  std::vector<size_t> ends_of_pieces(const std::vector<Names>& stages);
   Launch wake_named(const Names& names);
   std::unique_ptr<Lap> begin_lap(const Launch& launch, std::optional<Stream> stream) noexcept;
   PageList make_room(Mover& mover, const PageList& wanted, bool may_evict, const PageList& spared = {},

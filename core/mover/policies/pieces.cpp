@@ -43,13 +43,13 @@ std::vector<size_t> Pager::ends_of_pieces(const std::vector<Names>& stages) {
 }
 
 // The gate stays closed throughout, or another thread's work could land between two pieces on one stream.
-size_t Pager::launch_in_pieces(const Names& graph, const std::vector<Names>& stages,
-                               const std::vector<size_t>& ends,
-                               const std::function<bool(size_t first, size_t end)>& launch) {
+size_t Pager::launch_in_pieces(const Names& graph, const std::vector<Names>& stages, const Pieces& pieces) {
   if (Gate::depth() > 0) return 0;
   Standstill standstill(residency_);
   if (residency_.is_asleep() || !reach_soon(standstill) || !is_better_in_pieces(graph)) return 0;
   standstill.keep_gate_closed();
+  std::vector<size_t> ends = ends_of_pieces(stages);
+  pieces.make(ends);
   size_t first = 0;
   bool may_move = true;
   for (size_t end : ends) {
@@ -68,7 +68,7 @@ size_t Pager::launch_in_pieces(const Names& graph, const std::vector<Names>& sta
     } catch (const std::exception&) {
       may_move = false;  // the rest runs where it lies, unless some of that could not be mapped again
     }
-    if (residency_.is_asleep() || !launch(first, end)) break;
+    if (residency_.is_asleep() || !pieces.launch(first, end)) break;
     first = end;
   }
   residency_.gate.note_work();

@@ -128,6 +128,10 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
   return call([&] { machine->executables.remove(executable); });
 }
 
+CUresult cuGraphUpload(CUgraphExec executable, CUstream handle) {
+  return call([&] { machine->executables[executable], stream_of(handle); });
+}
+
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
   return call([&] {
     const Graph& graph = machine->executables[executable];
