@@ -8,8 +8,9 @@ vrampool    the program unchanged, with a limit and overflow
 fits        the same with no limit, once
 by_hand     see oversize/programs.py. It ends after its second round if that is slow
 prefetched  see oversize/prefetching.py
-trial       the design's trial of a pager, if $PAGER_TRIAL names its library. It and prefetched run at the first size
+trial       the design's trial of a pager, if $PAGER_TRIAL names its library
 
+The last two run only at the first size.
 past_the_card runs only when it is named. It has no limit, and more weights than the real card holds.
 """
 
