@@ -16,12 +16,12 @@ from ..commands import TOOLKIT, output_of
 from ..oversize import programs
 from .sequence import FOLDER
 
-# Shortened, to keep their files small.
+# Two are shortened, to keep their files small.
 WORKLOADS = {
     "gpt2_varlen": workloads.gpt2_varlen,
     "resnet_multiscale": partial(workloads.resnet_multiscale, steps=8),
     "llama_generate": partial(workloads.llama_generate, requests=1),
-    "lora_checkpointed": partial(workloads.lora_checkpointed, steps=4),
+    "lora_checkpointed": workloads.lora_checkpointed,
 }
 
 

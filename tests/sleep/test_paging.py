@@ -1,6 +1,5 @@
 """Blocks follow the work that names them, and all others stay reachable."""
 
-import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,9 +15,7 @@ SIZE = 8 * MIB
 @pytest.fixture
 def pool(pool):
     pool.limit, pool.overflow = 8 * SIZE, 32 * SIZE
-    yield pool
-    gc.collect()
-    pool.overflow = None
+    return pool
 
 
 def zeros(pool, stream, count):

@@ -82,7 +82,7 @@ def clean_pool(kind):
         pool.release_after = None
         gc.collect()
         pool.free_unused()
-        pool.limit = limit
+        pool.limit, pool.overflow = limit, None
     if _core.is_simulated():
         assert simulator.report().violations == []
         assert pool.in_use == in_use
