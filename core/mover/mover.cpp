@@ -166,23 +166,24 @@ PageList Mover::immovable_pages() const {
   return pages_of(held);
 }
 
-PageList Mover::stored_pages() const {
+PageList Mover::pages_where(auto is_worth_walking, auto is_wanted) const {
   PageList pages;
   for_each_heap([&](Pool& pool, Heap& heap) {
-    if (heap.arena.page_bytes().stored == 0) return;
+    if (!is_worth_walking(pool, heap)) return;
     for (const auto& [start, page] : heap.arena.pages()->pages().table())
-      if (page.is_stored()) pages.push_back({&pool, &heap, {start, page.size}, &page});
+      if (is_wanted(page)) pages.push_back({&pool, &heap, {start, page.size}, &page});
   });
   return in_order(std::move(pages));
 }
 
+PageList Mover::stored_pages() const {
+  return pages_where([](Pool&, Heap& heap) { return heap.arena.page_bytes().stored > 0; },
+                     [](const auto& page) { return page.is_stored(); });
+}
+
 PageList Mover::pages_on_card(Pool& of) const {
-  PageList pages;
-  for_each_heap([&](Pool& pool, Heap& heap) {
-    for (const auto& [start, page] : heap.arena.pages()->pages().table())
-      if (&pool == &of && page.is_on_card()) pages.push_back({&pool, &heap, {start, page.size}, &page});
-  });
-  return in_order(std::move(pages));
+  return pages_where([&](Pool& pool, Heap&) { return &pool == &of; },
+                     [](const auto& page) { return page.is_on_card(); });
 }
 
 size_t Mover::sum_of(size_t Ledger::* figure) const {

@@ -142,6 +142,7 @@ class Mover {
     for (Pool* pool : pools_)
       pool->for_each_heap([&](Heap& heap) { heap.arena.pages() ? visit(*pool, heap) : void(); });
   }
+  PageList pages_where(auto is_worth_walking, auto is_wanted) const;
   struct Batch;
   std::vector<Batch> batches_of(const PageList& pages, size_t largest_pages = 4);
   void begin_move();

@@ -1,5 +1,6 @@
 // Tells the kernels that read each byte once from those that read it again and again. Only timing can: a pair
-// of events goes round a kernel's first launch, and round each that uses blocks in host memory.
+// of events goes round a kernel's first few launches on the card, and round each that uses blocks in host
+// memory.
 #pragma once
 
 #include <cmath>
