@@ -1,11 +1,14 @@
 """The manual's links, and its examples that need no GPU."""
 
+import dataclasses
 import re
 import shutil
 
 import pytest
 from support.building import NVCC
 from support.manual import EXAMPLES, PAGES, ROOT
+
+import vrampool
 
 
 @pytest.mark.parametrize("example", [e for e in EXAMPLES if not e.needs_gpu], ids=lambda e: e.name)
@@ -24,6 +27,12 @@ def test_each_message_of_the_troubleshooting_page_is_in_the_source():
     source = re.sub(r'"\s*f?"', "", source)  # joins the parts of a long string
     page = (ROOT / "docs/troubleshooting.md").read_text()
     assert [words for words in re.findall(r"^\| `(.*?)`", page, re.MULTILINE) if words not in source] == []
+
+
+def test_the_manual_has_every_public_name():
+    names = {*vrampool.__all__, *(field.name for field in dataclasses.fields(vrampool.Stats))}
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    assert {name for name in names if not re.search(rf"[`.]{name}\b", manual)} == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -98,10 +98,10 @@ def shell(script):
     return output_of("bash", "-ec", commands + script, PATH=path, COLUMNS="200")
 
 
-# Text and diagrams are no programs. The README's own commands are run by .ci/run and .ci/packages.
+# Text is no program. The README's own commands are run by .ci/run and .ci/packages.
 EXAMPLES = [
     Example(f"{page.stem}-{number}", page, language, code)
     for page in PAGES
     for number, (language, code) in enumerate(re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.DOTALL))
-    if language not in ("text", "mermaid") and not code.startswith(("pip ", "make "))
+    if language != "text" and not code.startswith(("pip ", "make "))
 ]
