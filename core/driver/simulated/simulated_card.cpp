@@ -48,24 +48,16 @@ struct SimulatedCard::Books {
   std::atomic<uint64_t> magic, id, total, used[kSeats];
 };
 
-SimulatedCard::SimulatedCard(size_t total, const std::string& path)
-    : total_(total), uuid_(uuid_of(random_id())) {
-  try {
-    if (!path.empty()) join(path);
-  } catch (...) {
-    if (books_) munmap(books_, sizeof(Books));
-    if (file_ >= 0) close(file_);
-    throw;
-  }
-}
+SimulatedCard::SimulatedCard(size_t total) : total_(total), uuid_(uuid_of(random_id())) {}
 
 SimulatedCard::~SimulatedCard() {
-  if (!books_) return;
-  munmap(books_, sizeof(Books));
-  close(file_);
+  if (books_) munmap(books_, sizeof(Books));
+  if (file_ >= 0) close(file_);
 }
 
-void SimulatedCard::join(const std::string& path) {
+// It delegates, so the destructor cleans up after a refusal.
+SimulatedCard::SimulatedCard(size_t total, const std::string& path) : SimulatedCard(total) {
+  if (path.empty()) return;
   auto require = [&](bool condition, const char* cause = nullptr) {
     if (condition) return;
     std::string why = cause ? cause : std::strerror(errno);

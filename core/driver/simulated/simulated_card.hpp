@@ -25,7 +25,7 @@ class SimulatedCard {
  private:
   struct Books;
 
-  void join(const std::string& path);
+  explicit SimulatedCard(size_t total);
   size_t used() const;
   void set_own(size_t bytes);
 

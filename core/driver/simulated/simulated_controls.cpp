@@ -26,23 +26,11 @@ void SimulatedDriver::set_current_device(int device) {
   callers_context_ = {device};
 }
 
-SimulatedMachine SimulatedDriver::machine() {
-  Lock lock(mutex_);
-  return memory_.machine;
-}
-
-void SimulatedDriver::set_machine(SimulatedMachine machine) {
-  Lock lock(mutex_);
-  memory_.machine = machine;
-}
-
 uint32_t SimulatedDriver::create_context() {
   Lock lock(mutex_);
   unseen_contexts_.insert(last_context_ + 1);
   return ++last_context_;
 }
-
-void SimulatedDriver::set_context(uint32_t number) { callers_context_ = {current_, number}; }
 
 void SimulatedDriver::destroy_context(uint32_t number) {
   Lock lock(mutex_);
@@ -56,26 +44,11 @@ Stream SimulatedDriver::create_own_stream(bool is_blocking) {
   return streams_.create(here(), is_blocking);
 }
 
-void SimulatedDriver::hold(Stream stream, bool held) {
-  Lock lock(mutex_);
-  streams_.hold(stream, here(), held);
-}
-
-void SimulatedDriver::finish_all() {
-  Lock lock(mutex_);
-  streams_.finish_all();
-}
-
 void SimulatedDriver::fail_calls(uint64_t skipped, uint64_t count, bool as_out_of_memory) {
   Lock lock(mutex_);
   calls_until_failure_ = skipped;
   failures_left_ = count;
   failure_ = as_out_of_memory ? VRAMPOOL_OUT_OF_MEMORY : VRAMPOOL_DRIVER_ERROR;
-}
-
-std::vector<SimulatedMemory::Extent> SimulatedDriver::extents(Address start, size_t size) {
-  Lock lock(mutex_);
-  return memory_.locate(start, size, current_);
 }
 
 void SimulatedDriver::touch(const std::vector<std::pair<Address, size_t>>& arrays, double passes,
@@ -123,24 +96,9 @@ std::vector<Address> SimulatedDriver::arguments_of_graph(uint64_t graph) {
   return words;
 }
 
-void SimulatedDriver::begin_capture(Stream stream) {
-  Lock lock(mutex_);
-  streams_.begin_capture(stream, here());
-}
-
-uint64_t SimulatedDriver::end_capture(Stream stream) {
-  Lock lock(mutex_);
-  return streams_.end_capture(stream, here());
-}
-
 void SimulatedDriver::launch_graph(uint64_t graph, Stream stream) {
   Lock lock(mutex_);
   for (auto work : std::vector(streams_.graph_work(graph))) queue(stream, std::move(work));
-}
-
-void SimulatedDriver::destroy_graph(uint64_t graph) {
-  Lock lock(mutex_);
-  streams_.destroy_graph(graph);
 }
 
 }  // namespace vrampool::core

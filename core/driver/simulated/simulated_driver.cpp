@@ -13,6 +13,9 @@ thread_local bool is_probing = false;
 
 }  // namespace
 
+constinit thread_local int SimulatedDriver::current_ = 0;
+constinit thread_local SimulatedStreams::Context SimulatedDriver::callers_context_{0};
+
 auto SimulatedDriver::fallible_call() -> Lock {
   if (is_probing) return Lock(mutex_);  // a failure there would change the kind of pool under the test
   Doorway::Passage passage;
@@ -29,20 +32,10 @@ auto SimulatedDriver::fallible_call() -> Lock {
   return lock;
 }
 
-int SimulatedDriver::current_device() { return current_; }
-
 bool SimulatedDriver::has_context(int device) {
   Lock lock(mutex_);
   return contexts_ >> device & 1;
 }
-
-size_t SimulatedDriver::total_memory(int device) {
-  Lock lock(mutex_);
-  return memory_.memory(device).total;
-}
-
-bool SimulatedDriver::can_map_pages(int, size_t) { return machine().has_pages; }
-bool SimulatedDriver::can_reach(int device, int peer) { return device != peer && machine().has_peer_access; }
 
 uint32_t SimulatedDriver::notice_context() {
   if (callers_context_.number == 0) return 0;
@@ -58,8 +51,7 @@ const PagePlan& SimulatedDriver::plan_pages(int device, size_t page_size) {
       ~Probing() { is_probing = false; }
     } probing;
     return probe_pages(*this, device, page_size, machine().advertised, [&](PageTraits traits) {
-      Lock lock(mutex_);
-      return memory_.create_page(device, page_size, traits);
+      return locked(memory_)->create_page(device, page_size, traits);
     });
   });
 }
@@ -88,12 +80,8 @@ void SimulatedDriver::checkpoint() {
 // As the real one, it can't do so for a process with host pages.
 void SimulatedDriver::restore(bool (*wait_for_room)()) {
   if (Lock lock(mutex_); !host_pages_.empty()) refuse("the simulated device can't restore host pages");
-  auto take = [&](int device, size_t bytes) {
-    Lock lock(mutex_);
-    return memory_.card(device).take(bytes);
-  };
   for (auto [device, bytes] : checkpointed_)
-    while (!take(device, bytes))
+    while (!locked(memory_)->card(device).take(bytes))
       if (!wait_for_room()) throw Error(VRAMPOOL_OUT_OF_MEMORY, "the simulated device is out of memory");
 }
 
@@ -130,15 +118,9 @@ Address SimulatedDriver::reserve_addresses(size_t size, size_t alignment) {
   return memory_.reserve_addresses(size, alignment);
 }
 
-void SimulatedDriver::free_addresses(Address start, size_t size) {
-  Lock lock = fallible_call();
-  memory_.free_addresses(start, size);
-}
-
 PageHandle SimulatedDriver::create_page(int device, size_t size) {
   PageTraits traits = plan_pages(device, size).traits;
-  Lock lock = fallible_call();
-  return memory_.create_page(device, size, traits);
+  return fallible(memory_)->create_page(device, size, traits);
 }
 
 PageHandle SimulatedDriver::create_host_page(int, size_t size) {
@@ -153,35 +135,15 @@ void SimulatedDriver::release_page(PageHandle page) {
   host_pages_.erase(page);
 }
 
-void SimulatedDriver::map(Address start, size_t size, PageHandle page) {
-  Lock lock = fallible_call();
-  memory_.map(start, size, page);
-}
-
-void SimulatedDriver::open(Address start, size_t size, std::span<const int> devices) {
-  Lock lock = fallible_call();
-  memory_.open(start, size, devices);
-}
-
 void SimulatedDriver::unmap(Address start, size_t size) {
   Lock lock = fallible_call();
   streams_.forbid(start, size);
   memory_.unmap(start, size);
 }
 
-int SimulatedDriver::export_page(Address start) {
-  Lock lock = fallible_call();
-  return memory_.export_page(start);
-}
-
-PageHandle SimulatedDriver::import_page(int descriptor, size_t size) {
-  Lock lock = fallible_call();
-  return memory_.import_page(descriptor, size);
-}
-
 Address SimulatedDriver::allocate_slab(Kind kind, size_t size) {
-  Lock lock = fallible_call();
-  return memory_.allocate_slab(kind, current_, size, kind == Kind::pinned && separate_device_addresses_);
+  return fallible(memory_)->allocate_slab(kind, current_, size,
+                                          kind == Kind::pinned && separate_device_addresses_);
 }
 
 void SimulatedDriver::free_slab(Kind, Address start, size_t size) {
@@ -194,21 +156,6 @@ void SimulatedDriver::free_slab(Kind, Address start, size_t size) {
   memory_.free_slab(start, size);
 }
 
-PointerInfo SimulatedDriver::locate(Address address) {
-  Lock lock(mutex_);
-  return memory_.info(address);
-}
-
-void SimulatedDriver::lock_pages(Address start, size_t size) {
-  Lock lock = fallible_call();
-  memory_.lock_pages(start, size);
-}
-
-void SimulatedDriver::unlock_pages(Address start) {
-  Lock lock = fallible_call();
-  memory_.unlock_pages(start);
-}
-
 void SimulatedDriver::take_hint(Address start, size_t size) {
   Lock lock = fallible_call();
   if (!concurrent_managed_access_ || size == 0 || memory_.info(start).kind != Kind::managed)
@@ -216,22 +163,9 @@ void SimulatedDriver::take_hint(Address start, size_t size) {
   ++hints_;
 }
 
-void SimulatedDriver::prefetch(Address start, size_t size, int, Stream) { take_hint(start, size); }
-void SimulatedDriver::advise(Address start, size_t size, Advice, int) { take_hint(start, size); }
-
 void SimulatedDriver::after_fork(bool in_child) {
   if (in_child) memory_.detach_from_file();
   mutex_.unlock();
-}
-
-Stream SimulatedDriver::create_stream() {
-  Lock lock = fallible_call();
-  return streams_.create({current_});
-}
-
-void SimulatedDriver::destroy_stream(Stream stream) {
-  Lock lock(mutex_);
-  streams_.destroy(stream);
 }
 
 void SimulatedDriver::queue(Stream stream, SimulatedStreams::Work work) {
@@ -264,7 +198,7 @@ void SimulatedDriver::copy(Address to, Address from, size_t size, Stream stream)
                    {{to, size, true, {}}, {from, size, false, {}}},
                    {to, from}});
   }
-  if (!memory_.info(to).kind) wait_for(stream);
+  if (!memory_.info(to).kind) streams_.synchronize(stream, here());
 }
 
 void SimulatedDriver::copy_between_devices(Address to, int to_device, Address from, int from_device,
@@ -276,22 +210,6 @@ void SimulatedDriver::copy_between_devices(Address to, int to_device, Address fr
                    {from, size, false, memory_.locate(from, size, from_device)}}});
 }
 
-void SimulatedDriver::synchronize(Stream stream) {
-  Lock lock(mutex_);
-  wait_for(stream);
-}
-
-bool SimulatedDriver::is_idle(Stream stream) {
-  Lock lock = fallible_call();
-  return streams_.is_idle(stream, here());
-}
-
-void SimulatedDriver::wait_for(Stream stream) {
-  Event event = streams_.record_event(stream, here());
-  streams_.wait_on_host(event);
-  streams_.destroy_event(event);
-}
-
 // Stands for a kernel.
 void SimulatedDriver::fill(Address start, size_t size, uint8_t value, Stream stream) {
   Lock lock(mutex_);
@@ -300,70 +218,11 @@ void SimulatedDriver::fill(Address start, size_t size, uint8_t value, Stream str
   queue(stream, {[=, this] { memory_.fill(start, size, value); }, {{start, size, true, {}}}, {start}});
 }
 
-void SimulatedDriver::record_again(Event event, Stream stream) {
-  Lock lock = fallible_call();
-  streams_.record_again(event, stream, here());
-}
-
-Event SimulatedDriver::record_event(Stream stream) {
-  Lock lock = fallible_call();
-  return streams_.record_event(stream, here());
-}
-
-Event SimulatedDriver::record_device_event() {
-  Lock lock = fallible_call();
-  return streams_.record_device_event(current_, unseen_contexts_);
-}
-
 Event SimulatedDriver::record_time(Stream stream) {
   Lock lock = fallible_call();
-  Event event = streams_.record_event(stream, here());
-  times_[event] = seconds_of_work();
-  return event;
-}
-
-double SimulatedDriver::seconds_between(Event start, Event end) {
-  Lock lock = fallible_call();
-  if (!streams_.has_finished(end)) throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated event has not finished");
-  return times_.at(end) - times_.at(start);
+  return streams_.record_event(stream, here(), seconds_of_work());
 }
 
 double SimulatedDriver::seconds_of_work() const { return bus_bytes_ / kBusSpeed + card_bytes_ / kCardSpeed; }
-
-bool SimulatedDriver::has_finished(Event event) {
-  Lock lock(mutex_);
-  return streams_.has_finished(event);
-}
-
-void SimulatedDriver::wait_on_host(Event event) {
-  Lock lock(mutex_);
-  streams_.wait_on_host(event);
-}
-
-void SimulatedDriver::wait_on_stream(Stream stream, Event event) {
-  Lock lock = fallible_call();
-  streams_.wait_on_stream(stream, here(), event);
-}
-
-void SimulatedDriver::destroy_event(Event event) noexcept {
-  Lock lock(mutex_);
-  streams_.destroy_event(event);
-  times_.erase(event);
-}
-
-uint64_t SimulatedDriver::capture_id(Stream stream) {
-  Lock lock(mutex_);
-  return streams_.capture_id(stream, here());
-}
-
-bool SimulatedDriver::blocking_stream_is_capturing() {
-  Lock lock(mutex_);
-  return streams_.has_blocking_capture(here());
-}
-
-void SimulatedDriver::when_graph_is_gone(Stream capturing, std::function<void()> callback) {
-  Lock lock = fallible_call();
-  streams_.when_graph_is_gone(capturing, here(), std::move(callback));
-}
 
 }  // namespace vrampool::core

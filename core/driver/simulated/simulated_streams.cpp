@@ -116,9 +116,10 @@ void SimulatedStreams::forbid(Address start, size_t size) {
       }
 }
 
-Event SimulatedStreams::record_event(Stream stream, Context context) {
+Event SimulatedStreams::record_event(Stream stream, Context context, double time) {
   Event event = ++serial_;
   record_again(event, stream, context);
+  events_[event].time = time;
   return event;
 }
 
@@ -139,6 +140,17 @@ Event SimulatedStreams::record_device_event(int device, const std::set<uint32_t>
   for (const QueuePtr& queue : busy_)
     if (is_covered(queue)) recording.marks[queue] = queue->queued();
   return serial_;
+}
+
+double SimulatedStreams::seconds_between(Event start, Event end) const {
+  if (!has_finished(end)) throw Error(VRAMPOOL_DRIVER_ERROR, "the simulated event has not finished");
+  return events_.at(end).time - events_.at(start).time;
+}
+
+void SimulatedStreams::synchronize(Stream stream, Context context) {
+  Event event = record_event(stream, context);
+  wait_on_host(event);
+  destroy_event(event);
 }
 
 void SimulatedStreams::wait_on_host(Event event) {

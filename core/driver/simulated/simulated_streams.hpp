@@ -50,12 +50,14 @@ class SimulatedStreams {
   // Drops queued work that touches these addresses, as a violation: it would fault.
   void forbid(Address start, size_t size);
 
-  Event record_event(Stream stream, Context context);
+  Event record_event(Stream stream, Context context, double time = 0);
   void record_again(Event event, Stream stream, Context context);
   // Covers the device's contexts but for these.
   Event record_device_event(int device, const std::set<uint32_t>& unseen);
   bool has_finished(Event event) const { return reached(events_.at(event).marks); }
+  double seconds_between(Event start, Event end) const;
   void wait_on_host(Event event);
+  void synchronize(Stream stream, Context context);
   void wait_on_stream(Stream stream, Context context, Event event);
   void destroy_event(Event event) { events_.erase(event); }
   void finish_all();
@@ -91,6 +93,7 @@ class SimulatedStreams {
   struct Recording {
     Marks marks;
     uint64_t graph;
+    double time = 0;
   };
   struct Graph {
     bool invalidated = false;
