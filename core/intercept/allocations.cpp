@@ -94,7 +94,7 @@ CUresult allocate_rows(Call& call, CUdeviceptr* start, size_t* pitch, size_t wid
 // Throws where the driver refuses the stream.
 bool is_capturing(Stream stream) {
   CUstreamCaptureStatus status{};
-  cu().check(cu().StreamIsCapturing(as_stream(stream), &status), "cuStreamIsCapturing");
+  check_call(cu().StreamIsCapturing(as_stream(stream), &status), "cuStreamIsCapturing");
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 

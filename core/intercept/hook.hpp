@@ -134,12 +134,12 @@ inline CUcontext current_context() {
 // These two throw where the driver would fail the program's call too.
 inline int current_device() {
   CUdevice device = 0;
-  cu().check(cu().CtxGetDevice(&device), "cuCtxGetDevice");
+  cu().CtxGetDevice.or_throw(&device);
   return device;
 }
 inline int device_of(CUcontext context) {
   PushedContext pushed(cu(), context);
-  cu().check(pushed.result, "cuCtxPushCurrent");
+  check_call(pushed.result, "cuCtxPushCurrent");
   return current_device();
 }
 

@@ -100,7 +100,7 @@ bool is_active(CUdevice device) {
 // The driver has no other way to name it, and one that is active does not change.
 CUcontext active_primary(CUdevice device) {
   CUcontext context = nullptr;
-  cu().check(cu().DevicePrimaryCtxRetain(&context, device), "cuDevicePrimaryCtxRetain");
+  cu().DevicePrimaryCtxRetain.or_throw(&context, device);
   cu().DevicePrimaryCtxRelease(device);
   return context;
 }

@@ -43,16 +43,16 @@ void Checkpoints::take() {
   Doorway::Bypass bypass;
   if (const char* reason = obstacle_) refuse(reason);
   int thread = 0;
-  cu_.check(call_with(cu_, "cuCheckpointProcessGetRestoreThreadId", &thread),
-            "cuCheckpointProcessGetRestoreThreadId");
+  check_call(call_with(cu_, "cuCheckpointProcessGetRestoreThreadId", &thread),
+             "cuCheckpointProcessGetRestoreThreadId");
   restoring_thread_ = thread;
-  cu_.check(call("cuCheckpointProcessLock"), "cuCheckpointProcessLock");
+  check_call(call("cuCheckpointProcessLock"), "cuCheckpointProcessLock");
   CUresult result = call("cuCheckpointProcessCheckpoint");
   if (result == CUDA_SUCCESS) return;
   call("cuCheckpointProcessUnlock");
   if (result == CUDA_ERROR_NOT_SUPPORTED)
     refuse("the driver can't checkpoint it, as is so for one with managed memory");
-  cu_.fail(result, "cuCheckpointProcessCheckpoint");
+  fail_call(result, "cuCheckpointProcessCheckpoint");
 }
 
 void Checkpoints::restore(bool (*wait_for_room)()) {
@@ -60,8 +60,8 @@ void Checkpoints::restore(bool (*wait_for_room)()) {
   wait_for_room_ = wait_for_room;
   CUresult result = call("cuCheckpointProcessRestore");
   wait_for_room_ = nullptr;
-  cu_.check(result, "cuCheckpointProcessRestore");
-  cu_.check(call("cuCheckpointProcessUnlock"), "cuCheckpointProcessUnlock");
+  check_call(result, "cuCheckpointProcessRestore");
+  check_call(call("cuCheckpointProcessUnlock"), "cuCheckpointProcessUnlock");
 }
 
 bool Checkpoints::is_restoring_thread() { return syscall(SYS_gettid) == restoring_thread_; }

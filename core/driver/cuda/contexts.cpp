@@ -23,7 +23,7 @@ constexpr int kNothingEntered = -1;
 CUcontext Contexts::primary(int device) {
   CUcontext context = primaries_[device];
   if (context) return context;
-  cu_.check(cu_.DevicePrimaryCtxRetain(&context, device), "cuDevicePrimaryCtxRetain");
+  cu_.DevicePrimaryCtxRetain.or_throw(&context, device);
   primaries_[device] = context;
   std::lock_guard lock(mutex_);
   if (!has_seen_others_ && !only_context_) only_context_ = context;
@@ -33,7 +33,7 @@ CUcontext Contexts::primary(int device) {
 bool Contexts::primary_is_active(int device) const {
   unsigned flags = 0;
   int active = 0;
-  cu_.check(cu_.DevicePrimaryCtxGetState(device, &flags, &active), "cuDevicePrimaryCtxGetState");
+  cu_.DevicePrimaryCtxGetState.or_throw(device, &flags, &active);
   return active;
 }
 
@@ -88,7 +88,7 @@ int Contexts::enter(int device) {
   }
   // Programs count on their first allocation leaving a context current, as cudaMalloc does.
   if (device == 0 && !current) cu_.CtxSetCurrent(context);
-  cu_.check(cu_.CtxPushCurrent(context), "cuCtxPushCurrent");
+  cu_.CtxPushCurrent.or_throw(context);
   ++caller.open_scopes;
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
   cu_.ThreadExchangeStreamCaptureMode(&mode);
@@ -124,7 +124,7 @@ CUcontext Contexts::context_of(CUstream stream) {
     result = cu_.StreamGetCtx(stream, &context);
   }
   if (result == CUDA_ERROR_NOT_SUPPORTED) return nullptr;
-  cu_.check(result, "cuStreamGetCtx");
+  check_call(result, "cuStreamGetCtx");
   return context;
 }
 

@@ -45,7 +45,7 @@ class CudaDriver final : public Driver {
 
   size_t total_memory(int device) override {
     size_t total = 0;
-    check(cu_.DeviceTotalMem(&total, device), "cuDeviceTotalMem");
+    cu_.DeviceTotalMem.or_throw(&total, device);
     return total;
   }
 
@@ -85,7 +85,7 @@ class CudaDriver final : public Driver {
 
   bool can_reach(int device, int peer) override {
     int can = 0;
-    check(cu_.DeviceCanAccessPeer(&can, device, peer), "cuDeviceCanAccessPeer");
+    cu_.DeviceCanAccessPeer.or_throw(&can, device, peer);
     return can;
   }
 
@@ -119,7 +119,7 @@ class CudaDriver final : public Driver {
 
   DeviceMemory memory() override {
     DeviceMemory memory{};
-    check(cu_.MemGetInfo(&memory.free, &memory.total), "cuMemGetInfo");
+    cu_.MemGetInfo.or_throw(&memory.free, &memory.total);
     // Windows, under WSL, makes room by moving memory to the host.
     static const bool is_under_windows = access("/dev/dxg", F_OK) == 0;
     memory.free_is_exact = !is_under_windows;
@@ -129,13 +129,11 @@ class CudaDriver final : public Driver {
 
   Address reserve_addresses(size_t size, size_t alignment) override {
     CUdeviceptr start = 0;
-    check(cu_.MemAddressReserve(&start, size, alignment, 0, 0), "cuMemAddressReserve");
+    cu_.MemAddressReserve.or_throw(&start, size, alignment, 0, 0);
     return start;
   }
 
-  void free_addresses(Address start, size_t size) override {
-    check(cu_.MemAddressFree(start, size), "cuMemAddressFree");
-  }
+  void free_addresses(Address start, size_t size) override { cu_.MemAddressFree.or_throw(start, size); }
 
   PageHandle create_page(int device, size_t size) override {
     return create_page(device, size, plan_pages(device, size).traits);
@@ -152,50 +150,48 @@ class CudaDriver final : public Driver {
     CUmemGenericAllocationHandle page = 0;
     if (cu_.MemCreate(&page, size, &properties, 0) == CUDA_SUCCESS) return page;
     properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_NONE;  // not every driver exports such pages
-    check(cu_.MemCreate(&page, size, &properties, 0), "cuMemCreate in host memory");
+    check_call(cu_.MemCreate(&page, size, &properties, 0), "cuMemCreate in host memory");
     return page;
   }
 
-  void release_page(PageHandle page) override { check(cu_.MemRelease(page), "cuMemRelease"); }
+  void release_page(PageHandle page) override { cu_.MemRelease.or_throw(page); }
 
   void map(Address start, size_t size, PageHandle page) override {
-    check(cu_.MemMap(start, size, 0, page, 0), "cuMemMap");
+    cu_.MemMap.or_throw(start, size, 0, page, 0);
   }
 
   void open(Address start, size_t size, std::span<const int> devices) override {
     std::vector<CUmemAccessDesc> access;
     for (int device : devices) access.push_back({location_of(device), CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
-    check(cu_.MemSetAccess(start, size, access.data(), access.size()), "cuMemSetAccess");
+    cu_.MemSetAccess.or_throw(start, size, access.data(), access.size());
   }
 
-  void unmap(Address start, size_t size) override { check(cu_.MemUnmap(start, size), "cuMemUnmap"); }
+  void unmap(Address start, size_t size) override { cu_.MemUnmap.or_throw(start, size); }
 
   int export_page(Address start) override {
     Checkpoints::rule_out(Checkpoints::kShares);
     CUmemGenericAllocationHandle page = 0;
-    check(cu_.MemRetainAllocationHandle(&page, reinterpret_cast<void*>(start)),
-          "cuMemRetainAllocationHandle");
+    cu_.MemRetainAllocationHandle.or_throw(&page, reinterpret_cast<void*>(start));
     int descriptor = -1;
     CUresult result =
         cu_.MemExportToShareableHandle(&descriptor, page, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
     cu_.MemRelease(page);
-    check(result, "cuMemExportToShareableHandle");
+    check_call(result, "cuMemExportToShareableHandle");
     return descriptor;
   }
 
   PageHandle import_page(int descriptor, size_t) override {
     Checkpoints::rule_out(Checkpoints::kShares);
     CUmemGenericAllocationHandle page = 0;
-    check(cu_.MemImportFromShareableHandle(&page, reinterpret_cast<void*>(intptr_t{descriptor}),
-                                           CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
-          "cuMemImportFromShareableHandle");
+    cu_.MemImportFromShareableHandle.or_throw(&page, reinterpret_cast<void*>(intptr_t{descriptor}),
+                                              CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
     return page;
   }
 
   std::string export_slab(Address start) override {
     Checkpoints::rule_out(Checkpoints::kShares);
     CUipcMemHandle handle{};
-    check(cu_.IpcGetMemHandle(&handle, start), "cuIpcGetMemHandle");
+    cu_.IpcGetMemHandle.or_throw(&handle, start);
     return {handle.reserved, sizeof handle.reserved};
   }
 
@@ -204,13 +200,11 @@ class CudaDriver final : public Driver {
     CUipcMemHandle handle{};
     bytes.copy(handle.reserved, sizeof handle.reserved);
     CUdeviceptr start = 0;
-    check(cu_.IpcOpenMemHandle(&start, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS), "cuIpcOpenMemHandle");
+    cu_.IpcOpenMemHandle.or_throw(&start, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     return start;
   }
 
-  void close_imported_slab(Address start) override {
-    check(cu_.IpcCloseMemHandle(start), "cuIpcCloseMemHandle");
-  }
+  void close_imported_slab(Address start) override { cu_.IpcCloseMemHandle.or_throw(start); }
 
   std::pair<Event, std::string> create_shared_event() override {
     Checkpoints::rule_out(Checkpoints::kShares);
@@ -227,7 +221,7 @@ class CudaDriver final : public Driver {
     CUipcEventHandle handle{};
     bytes.copy(handle.reserved, sizeof handle.reserved);
     CUevent event = nullptr;
-    check(cu_.IpcOpenEventHandle(&event, handle), "cuIpcOpenEventHandle");
+    cu_.IpcOpenEventHandle.or_throw(&event, handle);
     return events_.adopt(event);
   }
 
@@ -235,9 +229,9 @@ class CudaDriver final : public Driver {
     if (kind == Kind::pinned) return allocate_pinned(size);
     CUdeviceptr start = 0;
     if (kind == Kind::managed)
-      check(cu_.MemAllocManaged(&start, size, CU_MEM_ATTACH_GLOBAL), "cuMemAllocManaged");
+      cu_.MemAllocManaged.or_throw(&start, size, CU_MEM_ATTACH_GLOBAL);
     else
-      check(cu_.MemAlloc(&start, size), "cuMemAlloc");
+      cu_.MemAlloc.or_throw(&start, size);
     std::lock_guard lock(slabs_mutex_);
     slabs_.insert(start);
     return start;
@@ -246,10 +240,9 @@ class CudaDriver final : public Driver {
   void free_slab(Kind kind, Address start, size_t) override {
     if (kind != Kind::pinned) {
       (void(std::lock_guard(slabs_mutex_)), slabs_.erase(start));
-      return check(cu_.MemFree(start), "cuMemFree");
+      return cu_.MemFree.or_throw(start);
     }
-    if (!pinned_slabs_.owns(start))
-      return check(cu_.MemFreeHost(reinterpret_cast<void*>(start)), "cuMemFreeHost");
+    if (!pinned_slabs_.owns(start)) return cu_.MemFreeHost.or_throw(reinterpret_cast<void*>(start));
     unlock_pages(start);
     pinned_slabs_.free(start);
   }
@@ -261,71 +254,65 @@ class CudaDriver final : public Driver {
                                    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
                                    CU_POINTER_ATTRIBUTE_RANGE_START_ADDR};
     void* answers[] = {&type, &is_managed, &info.device, &info.for_kernels, &info.range_start};
-    check(cu_.PointerGetAttributes(std::size(which), which, answers, address), "cuPointerGetAttributes");
+    cu_.PointerGetAttributes.or_throw(std::size(which), which, answers, address);
     if (type == 0) return {};
     info.kind = is_managed ? Kind::managed : type == CU_MEMORYTYPE_HOST ? Kind::pinned : Kind::device;
     return info;
   }
 
   void lock_pages(Address start, size_t size) override {
-    check(cu_.MemHostRegister(reinterpret_cast<void*>(start), size,
-                              CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
-          "cuMemHostRegister");
+    cu_.MemHostRegister.or_throw(reinterpret_cast<void*>(start), size,
+                                 CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
   }
 
   void unlock_pages(Address start) override {
-    check(cu_.MemHostUnregister(reinterpret_cast<void*>(start)), "cuMemHostUnregister");
+    cu_.MemHostUnregister.or_throw(reinterpret_cast<void*>(start));
   }
 
   void prefetch(Address start, size_t size, int location, Stream stream) override {
     PushedContext pushed = contexts_.for_stream(stream);
-    check(cu_.MemPrefetchAsync(start, size, location_of(location), 0, as_stream(stream)),
-          "cuMemPrefetchAsync");
+    cu_.MemPrefetchAsync.or_throw(start, size, location_of(location), 0, as_stream(stream));
   }
 
   void advise(Address start, size_t size, Advice advice, int location) override {
     static_assert(static_cast<int>(Advice::unset_accessed_by) == CU_MEM_ADVISE_UNSET_ACCESSED_BY);
-    check(cu_.MemAdvise(start, size, static_cast<CUmem_advise>(advice), location_of(location)),
-          "cuMemAdvise");
+    cu_.MemAdvise.or_throw(start, size, static_cast<CUmem_advise>(advice), location_of(location));
   }
 
   Stream create_stream() override {
     CUstream stream = nullptr;
-    check(cu_.StreamCreate(&stream, CU_STREAM_NON_BLOCKING), "cuStreamCreate");
+    cu_.StreamCreate.or_throw(&stream, CU_STREAM_NON_BLOCKING);
     return reinterpret_cast<Stream>(stream);
   }
 
-  void destroy_stream(Stream stream) override {
-    check(cu_.StreamDestroy(as_stream(stream)), "cuStreamDestroy");
-  }
+  void destroy_stream(Stream stream) override { cu_.StreamDestroy.or_throw(as_stream(stream)); }
 
   void copy(Address to, Address from, size_t size, Stream stream) override {
     PushedContext pushed = contexts_.for_stream(stream);
-    check(cu_.MemcpyAsync(to, from, size, as_stream(stream)), "cuMemcpyAsync");
+    cu_.MemcpyAsync.or_throw(to, from, size, as_stream(stream));
   }
 
   void copy_between_devices(Address to, int to_device, Address from, int from_device, size_t size,
                             Stream stream) override {
     CUcontext to_context = contexts_.primary(to_device), from_context = contexts_.primary(from_device);
     PushedContext pushed = contexts_.for_stream(stream);
-    check(cu_.MemcpyPeerAsync(to, to_context, from, from_context, size, as_stream(stream)),
-          "cuMemcpyPeerAsync");
+    cu_.MemcpyPeerAsync.or_throw(to, to_context, from, from_context, size, as_stream(stream));
   }
 
   void fill(Address start, size_t size, uint8_t value, Stream stream) override {
     PushedContext pushed = contexts_.for_stream(stream);
-    check(cu_.MemsetD8Async(start, value, size, as_stream(stream)), "cuMemsetD8Async");
+    cu_.MemsetD8Async.or_throw(start, value, size, as_stream(stream));
   }
 
   void synchronize(Stream stream) override {
     PushedContext pushed = contexts_.for_stream(stream);
-    check(cu_.StreamSynchronize(as_stream(stream)), "cuStreamSynchronize");
+    cu_.StreamSynchronize.or_throw(as_stream(stream));
   }
 
   bool is_idle(Stream stream) override {
     PushedContext pushed = contexts_.for_stream(stream);
     CUresult result = cu_.StreamQuery(as_stream(stream));
-    if (result != CUDA_ERROR_NOT_READY) check(result, "cuStreamQuery");
+    if (result != CUDA_ERROR_NOT_READY) check_call(result, "cuStreamQuery");
     return result == CUDA_SUCCESS;
   }
 
@@ -354,12 +341,12 @@ class CudaDriver final : public Driver {
       (*std::unique_ptr<Callback>(static_cast<Callback*>(data)))();
     };
     CUuserObject object = nullptr;
-    check(cu_.UserObjectCreate(&object, owned.get(), call_and_delete, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
-          "cuUserObjectCreate");
+    cu_.UserObjectCreate.or_throw(&object, owned.get(), call_and_delete, 1,
+                                  CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
     static_cast<void>(owned.release());
     if (CUresult result = cu_.GraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE)) {
       cu_.UserObjectRelease(object, 1);
-      cu_.fail(result, "cuGraphRetainUserObject");
+      fail_call(result, "cuGraphRetainUserObject");
     }
   }
 
@@ -369,18 +356,16 @@ class CudaDriver final : public Driver {
     CUgraph graph = nullptr;
   };
 
-  void check(CUresult result, const char* call) const { cu_.check(result, call); }
-
   int count_devices() const {
     cu_.initialise();
     int count = 0;
-    check(cu_.DeviceGetCount(&count), "cuDeviceGetCount");
+    cu_.DeviceGetCount.or_throw(&count);
     return count;
   }
 
   std::string read_uuid(int device) const {
     CUuuid id{};
-    check(cu_.DeviceGetUuid(&id, device), "cuDeviceGetUuid");
+    cu_.DeviceGetUuid.or_throw(&id, device);
     std::string text = "GPU";
     for (size_t index = 0; index < sizeof id.bytes; ++index) {
       if (index % 2 == 0 && index != 2 && index <= 10) text += '-';
@@ -397,7 +382,7 @@ class CudaDriver final : public Driver {
       DeviceScope scope(*this, device_in_use(*this));
       result = call();
     }
-    check(result, name);
+    check_call(result, name);
   }
 
   [[gnu::noinline]] uint64_t id_of_new_stream(CUstream stream) {
@@ -426,8 +411,7 @@ class CudaDriver final : public Driver {
       }
     }
     void* start = nullptr;
-    check(cu_.MemHostAlloc(&start, size, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP),
-          "cuMemHostAlloc");
+    cu_.MemHostAlloc.or_throw(&start, size, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
     return reinterpret_cast<Address>(start);
   }
 
@@ -446,7 +430,7 @@ class CudaDriver final : public Driver {
   PageHandle create_page(int device, size_t size, PageTraits traits) {
     CUmemAllocationProp properties = page_properties(device, traits);
     CUmemGenericAllocationHandle page = 0;
-    check(cu_.MemCreate(&page, size, &properties, 0), "cuMemCreate");
+    cu_.MemCreate.or_throw(&page, size, &properties, 0);
     return page;
   }
 
@@ -465,9 +449,8 @@ class CudaDriver final : public Driver {
     CUstreamCaptureStatus status{};
     CaptureInfo info;
     PushedContext pushed = contexts_.for_stream(stream);
-    check(cu_.StreamGetCaptureInfo(as_stream(stream), &status, &info.id, &info.graph, nullptr, nullptr,
-                                   nullptr),
-          "cuStreamGetCaptureInfo");
+    cu_.StreamGetCaptureInfo.or_throw(as_stream(stream), &status, &info.id, &info.graph, nullptr, nullptr,
+                                      nullptr);
     return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? info : CaptureInfo{};
   }
 

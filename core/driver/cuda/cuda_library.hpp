@@ -25,13 +25,22 @@ class OwnCall {
   static constinit thread_local int depth_;
 };
 
+[[noreturn, gnu::cold]] inline void fail_call(CUresult result, const char* call);
+
+inline void check_call(CUresult result, const char* call) {
+  if (result != CUDA_SUCCESS) [[unlikely]]
+    fail_call(result, call);
+}
+
 template <class Function>
 struct Unwatched;
 
 template <class... Arguments>
 struct Unwatched<CUresult (*)(Arguments...)> {
   CUresult (*function)(Arguments...);
+  const char* name;
   CUresult operator()(Arguments... arguments) const { return OwnCall(), function(arguments...); }
+  void or_throw(Arguments... arguments) const { check_call((*this)(arguments...), name); }
 };
 
 // Each function is asked for by name and CUDA version, so its signature does not depend on the header's.
@@ -84,16 +93,6 @@ class CudaLibrary {
     return std::string(name) + " (" + meaning + ")";
   }
 
-  void check(CUresult result, const char* call) const {
-    if (result != CUDA_SUCCESS) [[unlikely]]
-      fail(result, call);
-  }
-
-  [[noreturn, gnu::cold]] void fail(CUresult result, const char* call) const {
-    throw Error(result == CUDA_ERROR_OUT_OF_MEMORY ? VRAMPOOL_OUT_OF_MEMORY : VRAMPOOL_DRIVER_ERROR,
-                std::string(call) + " failed with " + describe(result));
-  }
-
   // In the current context.
   bool blocking_stream_is_capturing() const {
     CUstreamCaptureStatus status{};
@@ -102,7 +101,7 @@ class CudaLibrary {
 
 #define VRAMPOOL_FIND(name, version) reinterpret_cast<PFN_cu##name##_v##version>(find("cu" #name, version))
 #define VRAMPOOL_CUDA(name, version) \
-  const Unwatched<PFN_cu##name##_v##version> name { VRAMPOOL_FIND(name, version) }
+  const Unwatched<PFN_cu##name##_v##version> name { VRAMPOOL_FIND(name, version), "cu" #name }
 
   // Every allocation makes these, and they have no hooks.
   const PFN_cuCtxGetCurrent_v4000 CtxGetCurrent = VRAMPOOL_FIND(CtxGetCurrent, 4000);
@@ -208,5 +207,10 @@ class CudaLibrary {
 #undef VRAMPOOL_CUDA
 #undef VRAMPOOL_FIND
 };
+
+inline void fail_call(CUresult result, const char* call) {
+  throw Error(result == CUDA_ERROR_OUT_OF_MEMORY ? VRAMPOOL_OUT_OF_MEMORY : VRAMPOOL_DRIVER_ERROR,
+              std::string(call) + " failed with " + CudaLibrary::instance().describe(result));
+}
 
 }  // namespace vrampool::core

@@ -54,12 +54,12 @@ auto Events::record_part(Stream stream, unsigned flags) -> Part {
   CUresult result = fill(part, record, flags);
   if (result == CUDA_ERROR_INVALID_HANDLE) {  // it is of another, such as a peer's
     CUcontext context = nullptr;
-    cu_.check(cu_.StreamGetCtx(as_stream(stream), &context), "cuStreamGetCtx");
+    cu_.StreamGetCtx.or_throw(as_stream(stream), &context);
     part.context = contexts_.as_separate(context);
     PushedContext pushed(cu_, context);
     result = pushed.result ? pushed.result : fill(part, record, flags);
   }
-  cu_.check(result, "cuEventRecord");
+  check_call(result, "cuEventRecord");
   return part;
 }
 
@@ -87,7 +87,7 @@ void Events::record_again(Event event, Stream stream) {
     if (relay) cu_.StreamDestroy(relay);
     destroy(work);
   }
-  cu_.check(result, "cuEventRecord");
+  check_call(result, "cuEventRecord");
 }
 
 Event Events::record_device(int device) {
@@ -110,7 +110,7 @@ Event Events::record_device(int device) {
   }
   if (!result) return pack(parts);
   for (const Part& part : parts) destroy(part);
-  if (result != CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) cu_.check(result, "cuCtxRecordEvent");
+  if (result != CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) check_call(result, "cuCtxRecordEvent");
   return 0;
 }
 
@@ -124,7 +124,7 @@ bool Events::has_finished(Event event) const {
   CUresult result = CUDA_SUCCESS;
   for (const Part& part : parts_of(event)) result = result ? result : query(part);
   if (result == CUDA_ERROR_NOT_READY) return false;
-  cu_.check(result, "cuEventQuery");
+  check_call(result, "cuEventQuery");
   return true;
 }
 
@@ -132,9 +132,9 @@ double Events::seconds_between(Event start, Event end) const {
   const Part &first = parts_of(start)[0], &last = parts_of(end)[0];
   auto held = hold(first);
   float milliseconds = 0;
-  cu_.check(is_gone(first) || is_gone(last) ? CUDA_ERROR_CONTEXT_IS_DESTROYED
-                                            : cu_.EventElapsedTime(&milliseconds, first.event, last.event),
-            "cuEventElapsedTime");
+  check_call(is_gone(first) || is_gone(last) ? CUDA_ERROR_CONTEXT_IS_DESTROYED
+                                             : cu_.EventElapsedTime(&milliseconds, first.event, last.event),
+             "cuEventElapsedTime");
   return milliseconds / 1e3;
 }
 
@@ -142,13 +142,13 @@ void Events::wait_on_host(Event event) const {
   constexpr std::chrono::microseconds kPause(20);
   for (const Part& part : parts_of(event)) {
     if (!part.context) {
-      if (!is_gone(part)) cu_.check(cu_.EventSynchronize(part.event), "cuEventSynchronize");
+      if (!is_gone(part)) cu_.EventSynchronize.or_throw(part.event);
       continue;
     }
     // The context must not be destroyed under a call, so this waits in short ones.
     CUresult result;
     while ((result = query(part)) == CUDA_ERROR_NOT_READY) std::this_thread::sleep_for(kPause);
-    cu_.check(result, "cuEventQuery");
+    check_call(result, "cuEventQuery");
   }
 }
 
@@ -158,7 +158,7 @@ void Events::wait_on_stream(Stream stream, Event event) const {
     auto held = hold(part);
     if (is_gone(part)) continue;
     CUresult result = cu_.StreamWaitEvent(as_stream(stream), part.event, 0);
-    if (result && !is_gone(part)) cu_.check(result, "cuStreamWaitEvent");
+    if (result && !is_gone(part)) check_call(result, "cuStreamWaitEvent");
   }
 }
 

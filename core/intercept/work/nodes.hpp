@@ -7,9 +7,9 @@ namespace vrampool::core::watch {
 
 inline std::vector<CUgraphNode> nodes_of(CUgraph graph) {
   size_t count = 0;
-  cu().check(cu().GraphGetNodes(graph, nullptr, &count), "cuGraphGetNodes");
+  cu().GraphGetNodes.or_throw(graph, nullptr, &count);
   std::vector<CUgraphNode> nodes(count);
-  if (count > 0) cu().check(cu().GraphGetNodes(graph, nodes.data(), &count), "cuGraphGetNodes");
+  if (count > 0) cu().GraphGetNodes.or_throw(graph, nodes.data(), &count);
   return nodes;
 }
 

@@ -10,7 +10,7 @@ std::atomic<bool> has_device_graphs = false;
 // Not if it holds memory, talks to the host or other streams, or kernels may change it.
 bool may_be_copied(CUgraphNode node) {
   CUgraphNodeType type{};
-  cu().check(cu().GraphNodeGetType(node, &type), "cuGraphNodeGetType");
+  cu().GraphNodeGetType.or_throw(node, &type);
   if (CUkernelNodeAttrValue value{}; type == CU_GRAPH_NODE_TYPE_KERNEL)
     return !cu().GraphKernelNodeGetAttribute(node, CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE,
                                              &value) &&
@@ -30,17 +30,16 @@ std::optional<uint64_t> id_of(CUcontext context) {
 
 CUgraphNode found_in(CUgraph copy, CUgraphNode original) {
   CUgraphNode node = nullptr;
-  cu().check(cu().GraphNodeFindInClone(&node, original, copy), "cuGraphNodeFindInClone");
+  cu().GraphNodeFindInClone.or_throw(&node, original, copy);
   return node;
 }
 
 std::vector<Edge> edges_of(CUgraph graph, const std::vector<CUgraphNode>& nodes) {
   size_t count = 0;
-  cu().check(cu().GraphGetEdges(graph, nullptr, nullptr, nullptr, &count), "cuGraphGetEdges");
+  cu().GraphGetEdges.or_throw(graph, nullptr, nullptr, nullptr, &count);
   std::vector<CUgraphNode> from(count), to(count);
   std::vector<CUgraphEdgeData> kinds(count);
-  if (count > 0)
-    cu().check(cu().GraphGetEdges(graph, from.data(), to.data(), kinds.data(), &count), "cuGraphGetEdges");
+  if (count > 0) cu().GraphGetEdges.or_throw(graph, from.data(), to.data(), kinds.data(), &count);
   std::unordered_map<CUgraphNode, ptrdiff_t> places;
   for (CUgraphNode node : nodes) places.emplace(node, places.size());
   std::vector<Edge> edges;
@@ -69,7 +68,7 @@ std::vector<bool> ends_of_stages(ptrdiff_t nodes, std::span<const Edge> edges) {
 
 auto Twin::copy_of(CUgraph graph) -> OwnedGraph {
   CUgraph copy = nullptr;
-  cu().check(cu().GraphClone(&copy, graph), "cuGraphClone");
+  cu().GraphClone.or_throw(&copy, graph);
   return {copy, cu().GraphDestroy};
 }
 
@@ -81,7 +80,7 @@ void Twin::note(CUgraphExec executable) {
 
 std::shared_ptr<Twin> Twin::of(CUgraphExec executable, CUgraph source) try {
   auto twin = std::make_shared<Twin>();
-  cu().check(cu().GraphExecGetFlags(executable, &twin->flags_), "cuGraphExecGetFlags");
+  cu().GraphExecGetFlags.or_throw(executable, &twin->flags_);
   std::vector<CUgraphNode> nodes = nodes_of(source);
   std::vector<bool> ends = ends_of_stages(std::ssize(nodes), edges_of(source, nodes));
   if (std::ranges::count(ends, true) < 2 || !std::ranges::all_of(nodes, may_be_copied)) return nullptr;
@@ -132,16 +131,15 @@ void Twin::make_pieces(std::span<const size_t> ends, Stream stream) {
       OwnedGraph graph = copy_of(copy_.get());
       for (const auto& [known_as, node] : nodes_)
         if (node.stage < first || node.stage >= end)
-          cu().check(cu().GraphDestroyNode(found_in(graph.get(), node.in_copy)), "cuGraphDestroyNode");
+          cu().GraphDestroyNode.or_throw(found_in(graph.get(), node.in_copy));
       CUgraphExec executable = nullptr;
-      cu().check(cu().GraphInstantiateWithFlags(&executable, graph.get(),
-                                                flags_ & CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY),
-                 "cuGraphInstantiate");
+      cu().GraphInstantiateWithFlags.or_throw(&executable, graph.get(),
+                                              flags_ & CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY);
       auto destroy = [context = context_, id = context_id_](CUgraphExec made) {
         if (id_of(context) == id) cu().GraphExecDestroy(made);
       };
       piece = {first, {executable, destroy}};
-      cu().check(cu().GraphUpload(executable, reinterpret_cast<CUstream>(stream)), "cuGraphUpload");
+      cu().GraphUpload.or_throw(executable, reinterpret_cast<CUstream>(stream));
     }
     pieces_[first = end] = piece;
   }
