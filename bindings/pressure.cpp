@@ -29,33 +29,20 @@ bool quietly(Call call, nb::handle culprit) {
   }
 }
 
-// Its function takes a device, or None for every one. A last resort's also takes the least that would help,
+// The function takes a device, or None for every one. A last resort's also takes the least that would help,
 // and says whether it gave anything.
-class PythonProvider final : public Provider {
- public:
-  PythonProvider(Cost its_cost, nb::object function) : Provider(its_cost), function_(std::move(function)) {}
-
-  bool give(const Demand& demand) override {
-    if (!demand.is_shortage) return call(demand);
-    if (holds_gil()) return call_quietly(demand);
-    // The collector would run finalisers that may need the locks of the thread that is short.
-    return cost != Cost::garbage && run_errand([this, demand] { return call_quietly(demand); });
-  }
-
- private:
-  bool call(const Demand& demand) {
+bool ask(nb::handle function, Cost cost, const Demand& demand) {
+  auto call = [=] {
     if (is_last_resort(cost))
-      return call_python(function_, "(in)", demand.device, static_cast<Py_ssize_t>(demand.bytes)).is(Py_True);
+      return call_python(function, "(in)", demand.device, static_cast<Py_ssize_t>(demand.bytes)).is(Py_True);
     nb::object device = demand.device == Demand::kEveryDevice ? nb::none() : nb::cast(demand.device);
-    return call_python(function_, "(O)", device.ptr()), true;
-  }
-
-  bool call_quietly(const Demand& demand) {
-    return quietly([&] { return call(demand); }, function_);
-  }
-
-  nb::object function_;
-};
+    return call_python(function, "(O)", device.ptr()), true;
+  };
+  if (!demand.is_shortage) return call();
+  if (holds_gil()) return quietly(call, function);
+  // The collector would run finalisers that may need the locks of the thread that is short.
+  return cost != Cost::garbage && run_errand([=] { return quietly(call, function); });
+}
 
 std::string find_leftovers(Kind kind, int device, size_t least) {
   auto text = std::make_shared<std::string>();  // an errand may outlast this call
@@ -86,16 +73,13 @@ void bind_pressure(nb::module_& module) {
       .value("garbage", Cost::garbage)
       .value("workspace", Cost::workspace)
       .value("idle_variable", Cost::idle_variable);
-  nb::class_<PythonProvider>(module, "Provider").def("remove", [](PythonProvider& provider) {
+  nb::class_<Provider>(module, "Provider").def("remove", [](Provider& provider) {
     process.pressure.remove(provider);
   });
   module.def(
       "add_provider",
       [](Cost cost, nb::callable function, bool holds_blocks) {
-        auto* provider = new PythonProvider(cost, std::move(function));
-        provider->holds_blocks = holds_blocks;
-        process.pressure.add(*provider);
-        return provider;
+        return &process.pressure.add({cost, std::bind_front(ask, function.release(), cost), holds_blocks});
       },
       "cost"_a, "give"_a, "holds_blocks"_a = false, nb::rv_policy::reference);
   module.def("reclaim", [](Cost dearest) {

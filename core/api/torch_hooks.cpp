@@ -16,15 +16,6 @@ TorchBlock for_torch(const Pool& pool, Block block) {
 }
 Match match_for(bool may_be_inside) { return may_be_inside ? Match::inside : Match::start; }
 
-class Cache final : public Provider {
- public:
-  explicit Cache(void (*empty)()) : Provider(Cost::cache), empty_(empty) {}
-  bool give(const Demand&) override { return empty_(), true; }
-
- private:
-  void (*empty_)();
-};
-
 class Hooks final : public TorchHooks {
  public:
   void* allocate(size_t size, int device, TorchStream stream) override {
@@ -141,7 +132,9 @@ class Hooks final : public TorchHooks {
     if (Pool* pool = existing_pool(kPinnedPool)) pool->trim(Pool::Trim::to_floor);
   }
 
-  void add_cache(void (*empty)()) override { process.pressure.add(*new Cache(empty)); }
+  void add_cache(void (*empty)()) override {
+    process.pressure.add({Cost::cache, [empty](const Demand&) { return empty(), true; }});
+  }
   bool is_idle(int device) override { return process.pool(Kind::device, device).is_idle(); }
   bool capture_is_open() override { return process.capture_is_open(); }
   void notice_capture(TorchStream stream, int device) override {

@@ -6,9 +6,10 @@
 
 namespace vrampool::core {
 
-void Pressure::add(Provider& provider) {
+Provider& Pressure::add(Provider provider) {
+  auto* kept = new Provider(std::move(provider));
   for (auto& slot : providers_)
-    if (Provider* found = nullptr; slot.compare_exchange_strong(found, &provider)) return;
+    if (Provider* found = nullptr; slot.compare_exchange_strong(found, kept)) return *kept;
   refuse("too many libraries offer memory back");
 }
 

@@ -23,16 +23,11 @@ struct Demand {
   bool is_for_backup = false;  // so only what would be copied counts
 };
 
-class Provider {
- public:
-  explicit Provider(Cost its_cost) : cost(its_cost) {}
-  virtual ~Provider() = default;
-
+struct Provider {
+  Cost cost;
   // Runs outside every lock of the core, on any thread. False if asking again now would be no use, so a
   // last resort says true only if it gave something.
-  virtual bool give(const Demand& demand) = 0;
-
-  const Cost cost;
+  std::function<bool(const Demand&)> give;
   bool holds_blocks = false;  // its cache lies in the pool, and not beside it
 };
 
@@ -44,7 +39,7 @@ class Pressure {
   static inline thread_local bool spares_garbage = false;
 
   // A provider is never destroyed, since another thread may be asking it.
-  void add(Provider& provider);
+  Provider& add(Provider provider);
   void remove(Provider& provider);
 
   // Asks the providers, cheapest first, until the device's pools and the card have gained the bytes.

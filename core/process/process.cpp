@@ -10,24 +10,15 @@
 
 namespace vrampool::core {
 
-namespace {
-
-class RousedBlocks final : public Provider {
- public:
-  RousedBlocks() : Provider(Cost::idle_variable) {}
-  bool give(const Demand& demand) override {
-    Pool* pool = process.existing_pool(Kind::device, demand.device);
-    return pool && pool->has_been_off_card() &&
-           process.sleeper.send_back_roused(demand.device, demand.bytes, process.backups());
-  }
-};
-
-}  // namespace
-
 Process& process = *new Process;
 
 Process::Process() {
-  pressure.add(*new RousedBlocks);
+  auto send_back_roused = [this](const Demand& demand) {
+    Pool* pool = existing_pool(Kind::device, demand.device);
+    return pool && pool->has_been_off_card() &&
+           sleeper.send_back_roused(demand.device, demand.bytes, backups());
+  };
+  pressure.add({Cost::idle_variable, send_back_roused});
   residency.pinned_room = [this] {
     Pool* pinned = existing_pool(Kind::pinned, 0);
     if (!pinned) return environment::pinned_limit(host::total_memory());

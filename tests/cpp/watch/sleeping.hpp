@@ -126,11 +126,7 @@ inline void a_provider_wakes_a_sleeper_and_a_tool_does_not() {
   static CUstream stream = new_stream();
   static CUdeviceptr block = ordered_block(24 * kMiB, stream);
   uint32_t* tools_own = pinned_word();
-  static struct Finaliser : vrampool::core::Provider {
-    Finaliser() : Provider(Cost::cache) {}
-    bool give(const Demand&) override { return kernel.write(block, 6, stream), false; }
-  } finaliser;
-  process.pressure.add(finaliser);
+  process.pressure.add({Cost::cache, [](const Demand&) { return kernel.write(block, 6, stream), false; }});
   SUCCEEDS(vrampool_sleep(nullptr, nullptr, 30));
   {
     vrampool::core::OwnCall in_answer_to;
