@@ -17,7 +17,7 @@ Lender& Lender::start(const std::string& name) {
   process.driver();
   static Lender* lender = [] {
     the_lender = new Lender;
-    process.pressure.add(*the_lender);
+    process.pressure.add({Cost::cache, [](const Demand&) { return the_lender.load()->settle(), true; }});
     return the_lender.load();
   }();
   std::thread(&Lender::listen, lender, listen_as(name)).detach();

@@ -7,7 +7,7 @@
 
 namespace vrampool::core {
 
-class Lender final : Provider {
+class Lender {
  public:
   // Answers under this name, too. There is one lender in a process, and it is never destroyed.
   static Lender& start(const std::string& name);
@@ -20,11 +20,10 @@ class Lender final : Provider {
   Ticket offer(const Loan& loan);
 
  private:
-  Lender() : Provider(Cost::cache) {}
+  Lender() = default;
 
   static void settle_for(Pool& pool);
 
-  bool give(const Demand&) override { return settle(), true; }
   // Hears what has been given back, and waits a bounded time for released pages to be unmapped.
   void settle();
   void listen(std::vector<Descriptor> listeners);
