@@ -24,9 +24,9 @@ Process::Process() {
     if (!pinned) return environment::pinned_limit(host::total_memory());
     return pinned->limit() - pinned->with_ledger([](Ledger& ledger) { return ledger.in_use; });
   };
-  Doorway::await_opening = [] {
-    process.sleeper.checkpoint.restore(Clock::time_point::max(), Wait::heed_signals_in_work);
-  };
+  // It heeds no signal but Ctrl-C. That takes the GIL, whose holder may be waiting for a lock of the
+  // caller's.
+  Doorway::await_opening = [] { process.sleeper.checkpoint.restore(Clock::time_point::max(), nullptr); };
   pager.notices.warn = warn;
   sleeper.owner_of_wakes = [] { return process.owners.named("wake"); };
 }
