@@ -78,10 +78,7 @@ class Allocation {
 
   // There is nobody to tell. If the driver has failed, the block stays taken, which is safe.
   void release_quietly() noexcept {
-    try {
-      release();
-    } catch (const std::exception&) {
-    }
+    ignoring_failure([&] { release(); });
   }
 
   PoolName pool_;

@@ -25,10 +25,7 @@ inline thread_local bool may_heed_signals = false;
 
 inline void wait_without_gil(const std::function<void()>& wait) {
   GilReleased released;
-  struct Heeding {
-    bool before = std::exchange(may_heed_signals, true);
-    ~Heeding() { may_heed_signals = before; }
-  } heeding;
+  Finally restore{[before = std::exchange(may_heed_signals, true)] { may_heed_signals = before; }};
   wait();
 }
 

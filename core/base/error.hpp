@@ -34,4 +34,22 @@ bool fits(Action&& action) {
   }
 }
 
+// For a step that a later one makes up for, or whose failure nobody can be told of.
+template <class Action>
+void ignoring_failure(Action&& action) {
+  try {
+    action();
+  } catch (const std::exception&) {
+  }
+}
+
+// Runs the action however its scope ends.
+template <class Action>
+struct Finally {
+  Action action;
+  ~Finally() { action(); }
+};
+template <class Action>
+Finally(Action) -> Finally<Action>;
+
 }  // namespace vrampool::core

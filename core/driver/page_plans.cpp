@@ -21,19 +21,10 @@ constexpr PageTraits kSteps[] = {{.descriptor = true, .rdma = true, .fabric = tr
 // Addresses per byte of the device. Room to spare keeps a long gap at hand after trims have cut the range up.
 constexpr size_t kAddressesPerByte[] = {4, 2, 1};
 
-template <class Action>
-struct Undo {
-  Action action;
-  ~Undo() {
-    try {
-      action();
-    } catch (const Error&) {
-      // The step that failed first is the one to report.
-    }
-  }
-};
-template <class Action>
-Undo(Action) -> Undo<Action>;
+// The step that failed first is the one to report.
+auto undo_with(auto action) {
+  return Finally{[=] { ignoring_failure(action); }};
+}
 
 std::string name_of(PageTraits traits) {
   std::string text;
@@ -52,7 +43,7 @@ size_t probe_addresses(Driver& driver, size_t capacity, size_t page_size, PagePl
     size_t size = capacity * factor;
     try {
       Address home = driver.reserve_addresses(size, page_size);
-      Undo free_home{[&] { driver.free_addresses(home, size); }};
+      auto free_home = undo_with([&] { driver.free_addresses(home, size); });
       driver.free_addresses(driver.reserve_addresses(capacity, page_size), capacity);
       return size;
     } catch (const Error& error) {
@@ -64,11 +55,11 @@ size_t probe_addresses(Driver& driver, size_t capacity, size_t page_size, PagePl
 
 void try_page(Driver& driver, int device, size_t size, PageTraits traits, const PageMaker& make_page) {
   Address start = driver.reserve_addresses(size, size);
-  Undo free_addresses{[&] { driver.free_addresses(start, size); }};
+  auto free_addresses = undo_with([&] { driver.free_addresses(start, size); });
   PageHandle page = make_page(traits);
-  Undo release{[&] { driver.release_page(page); }};
+  auto release = undo_with([&] { driver.release_page(page); });
   driver.map(start, size, page);
-  Undo unmap{[&] { driver.unmap(start, size); }};
+  auto unmap = undo_with([&] { driver.unmap(start, size); });
   driver.open(start, size, {&device, 1});
 }
 

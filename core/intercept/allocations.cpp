@@ -33,10 +33,8 @@ std::optional<CUresult> take_from_pool(Allocation wanted, StreamRef stream, CUde
   Pool& pool = process.pool(Kind::device, wanted.device);
   if (wanted.size > pool.setting().capacity) return {};
   try {
-    struct Sparing {
-      bool before = std::exchange(Pressure::spares_garbage, true);
-      ~Sparing() { Pressure::spares_garbage = before; }
-    } sparing;
+    bool was_sparing = std::exchange(Pressure::spares_garbage, true);
+    Finally restore{[=] { Pressure::spares_garbage = was_sparing; }};
     std::optional<regions::Outside> outside;
     if (wanted.asker->stays_out_of_regions) outside.emplace();
     Request request{wanted.size, stream, wanted.asker->owner()};

@@ -148,12 +148,8 @@ CUresult end_primary(Call& call, CUdevice device) {
 
 CUresult reset_primary(Call& call, CUdevice device) {
   // While they can still be freed: the pool's pinned slabs would outlast their registration.
-  if (Pool* pinned = process.existing_pool(Kind::pinned, 0); pinned && pinned->has_slabs_of(device)) {
-    try {
-      pinned->trim(Pool::Trim::to_floor_no_wait);
-    } catch (const Error&) {  // programs reset a device that has faulted
-    }
-  }
+  if (Pool* pinned = process.existing_pool(Kind::pinned, 0); pinned && pinned->has_slabs_of(device))
+    ignoring_failure([&] { pinned->trim(Pool::Trim::to_floor_no_wait); });  // the device may have faulted
   return end_primary(call, device);
 }
 

@@ -19,13 +19,13 @@ class CopyStreams {
   explicit CopyStreams(bool is_still) : is_still_(is_still) {}
   CopyStreams(const CopyStreams&) = delete;
   ~CopyStreams() {
-    for (auto [pool, stream] : streams_) try {
+    // A device that has failed runs no more copies.
+    for (auto [pool, stream] : streams_)
+      ignoring_failure([&] {
         DeviceScope scope = enter(*pool);
         driver_of(*pool).synchronize(stream);
         if (stream != kLegacyStream) driver_of(*pool).destroy_stream(stream);
-      } catch (const std::exception&) {
-        // The device has failed, and runs no more copies.
-      }
+      });
   }
 
   Stream of(Pool& pool) {
@@ -65,14 +65,6 @@ void queue_copies(Driver& driver, const Changes& changes, Direction direction, S
     while (next != changes.end() && follows(*next)) run.size += next++->page.size;
     direction == Direction::out ? driver.copy(store->start, run.start, run.size, stream)
                                 : driver.copy(run.start, store->start, run.size, stream);
-  }
-}
-
-// For a step that another can make up for, or when a failure is already on its way to the caller.
-void attempt(auto step) {
-  try {
-    step();
-  } catch (const std::exception&) {
   }
 }
 
@@ -125,7 +117,7 @@ struct Mover::Batch {
   }
   // map_where_they_lie() makes up for a failure.
   void map_on_host() {
-    attempt([&] { enter(*pool), refill(after); });
+    ignoring_failure([&] { enter(*pool), refill(after); });
   }
   void arrive(CopyStreams& streams) {
     DeviceScope scope = enter(*pool);
@@ -251,9 +243,9 @@ void Mover::move_in(const Plan& plan, const PageList& evicted) {
     inward.finish();
   } catch (...) {
     for (Batch& batch : std::span(coming).first(begun))
-      attempt([&] { enter(*batch.pool), batch.vacate(batch.before); });
+      ignoring_failure([&] { enter(*batch.pool), batch.vacate(batch.before); });
     set_asleep(asleep, true);
-    attempt([&] { map_where_they_lie(all); });
+    ignoring_failure([&] { map_where_they_lie(all); });
     throw;
   }
   for (const Batch& batch : coming)

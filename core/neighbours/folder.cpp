@@ -102,10 +102,8 @@ void Folder::remove_if_old(const std::string& name) const {
 std::pair<Descriptor, std::string> Folder::listen() const {
   constexpr int kQueue = 128;
   // Nobody else would sweep up on a machine where no process is ever short. Only the dead are called.
-  for (const Door& door : doors()) try {
-      if (door.is_in_our_space && kill(door.pid, 0) != 0) connect(door);
-    } catch (const Hangup&) {
-    }
+  for (const Door& door : doors())
+    if (door.is_in_our_space && kill(door.pid, 0) != 0) ignoring_failure([&] { connect(door); });
   flock(descriptor_, LOCK_SH | LOCK_NB);  // systemd's cleaner of /tmp spares a folder that is locked
 
   std::string name = std::to_string(getpid()) + "-" + std::to_string(own_pid_space()) + "-" +

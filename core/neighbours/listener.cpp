@@ -166,11 +166,7 @@ void Listener::end_job() {
   auto served = std::ranges::find_if(callers_, &Caller::is_being_served);
   if (served == callers_.end()) return;
   Descriptor socket = std::exchange(served->socket, {});
-  try {
-    say(socket, job.answer, job.words);
-  } catch (const Error&) {
-    // It has gone.
-  }
+  ignoring_failure([&] { say(socket, job.answer, job.words); });  // it may have gone
 }
 
 }  // namespace vrampool::core

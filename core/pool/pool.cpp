@@ -156,15 +156,9 @@ std::shared_ptr<void> Pool::take_unordered(size_t size, Owner owner) {
   blocks_.prepare();
   Range* block = take_from_supply(main_, request, arena.clean(), false);
   if (size_t slab = round_up(range_size(request), arena.growth_step()); !block && slab <= budget_.room()) {
-    struct Promise {
-      Pool& pool;
-      size_t bytes;
-      ~Promise() {
-        pool.budget_.promised -= bytes;
-        pool.recount();
-      }
-    } promise{*this, slab};
+    Recount recount{*this};
     budget_.promised += slab;
+    Finally keep_promise{[&] { budget_.promised -= slab; }};
     arena.add_slab(slab, lock);
   }
   blocks_.prepare();

@@ -24,11 +24,9 @@ size_t Pressure::reclaim(const Demand& demand) {
   // What a provider runs may allocate, and run out, in its turn.
   thread_local bool is_short = false;
   if (demand.is_shortage && is_short) return 0;
-  struct Restore {
-    bool was_short, may_fail;
-    ~Restore() { is_short = was_short, has_asked_ = may_fail; }
-  } restore{std::exchange(is_short, is_short || demand.is_shortage),
-            demand.is_shortage && !spares_garbage};  // a driver's call returns no text
+  bool was_short = std::exchange(is_short, is_short || demand.is_shortage);
+  bool may_fail = demand.is_shortage && !spares_garbage;  // a driver's call returns no text
+  Finally restore{[=] { is_short = was_short, has_asked_ = may_fail; }};
 
   if (is_last_resort(demand.dearest)) return ask_last_resort(demand) ? demand.bytes : 0;
   bool is_measured = demand.bytes != Demand::kEverything;

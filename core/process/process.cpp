@@ -218,12 +218,11 @@ PoolSetting Process::setting_for(Kind kind, int device) {
 // Enabling peer access does not cover mapped pages, and may have come before the watch. So the devices that
 // one process uses are opened to each other.
 void Process::connect_peers(Pool& pool) {
+  // There may be too many peers. Nobody has asked for the access yet, so nobody is told.
   auto open = [&](Pool& memory, int reader) {
-    try {
+    ignoring_failure([&] {
       if (driver().can_reach(reader, memory.setting().device)) memory.open_to(reader);
-    } catch (const Error&) {
-      // Such as too many peers. Nobody has asked for the access yet, so nobody is told.
-    }
+    });
   };
   int own = pool.setting().device;
   for (int device = 0; device < std::min(driver().device_count(), kMostDevices); ++device) {

@@ -59,20 +59,16 @@ void Contexts::note_end(int device) {
 }
 
 void Contexts::without_context(const std::function<void()>& action) {
-  CUcontext current = nullptr;
+  CUcontext current = nullptr, popped = nullptr;
   cu_.CtxGetCurrent(&current);
-  struct Restore {
-    const CudaLibrary& cu;
-    CUcontext popped;
-    ~Restore() {
-      caller.starts_none = false;
-      if (popped) cu.CtxPushCurrent(popped);
-    }
-  } restore{cu_, nullptr};
+  Finally restore{[&] {
+    caller.starts_none = false;
+    if (popped) cu_.CtxPushCurrent(popped);
+  }};
   // The driver fails most calls of a thread whose context has ended.
   unsigned version = 0;
   if (current && SeparateContext::means_gone(cu_.CtxGetApiVersion(current, &version)))
-    cu_.CtxPopCurrent(&restore.popped);
+    cu_.CtxPopCurrent(&popped);
   caller.starts_none = true;
   action();
 }

@@ -46,10 +46,8 @@ uint32_t SimulatedDriver::notice_context() {
 
 const PagePlan& SimulatedDriver::plan_pages(int device, size_t page_size) {
   return plans_.of(*this, device, [&] {
-    struct Probing {
-      Probing() { is_probing = true; }
-      ~Probing() { is_probing = false; }
-    } probing;
+    is_probing = true;
+    Finally end_probe{[] { is_probing = false; }};
     return probe_pages(*this, device, page_size, machine().advertised, [&](PageTraits traits) {
       return locked(memory_)->create_page(device, page_size, traits);
     });

@@ -173,19 +173,15 @@ PageHandle SimulatedMemory::import_page(int descriptor, size_t size) {
 
 Address SimulatedMemory::allocate_slab(Kind kind, int device, size_t size, bool aliased) {
   PageHandle page = create_page(kind == Kind::device ? device : kUncharged, size);
-  Address start = 0;
+  Finally release{[&] { release_page(page); }};
+  Address start = map_alone(page, size);
+  Span& span = spans_[start] = {size, kind, device, start};
   try {
-    start = map_alone(page, size);
-    spans_[start] = {size, kind, device, aliased ? map_alone(page, size) : start};
+    if (aliased) span.for_kernels = map_alone(page, size);
   } catch (...) {
-    if (start) {
-      unmap(start, size);
-      free_addresses(start, size);
-    }
-    release_page(page);
+    free_slab(start, size);
     throw;
   }
-  release_page(page);
   return start;
 }
 
