@@ -43,7 +43,7 @@ bool give_back_until(const std::function<bool()>& try_again, Kind kind, int devi
 void ask_neighbours_until(const std::function<bool()>& try_again, int device, size_t bytes) {
   if (!environment::neighbours_folder() || (device == kAnyDevice && !current_context())) return;
   if (device == kAnyDevice) device = current_device();
-  std::unique_ptr<Appeal> appeal = Process::neighbours->appeal(device);
+  std::unique_ptr<Appeal> appeal = Process::appeal_to_neighbours(device);
   // Its own unused memory may make up the rest.
   Pool* pool = process.existing_pool(Kind::device, device);
   size_t unused = pool ? pool->unused() : 0;

@@ -61,7 +61,11 @@ Driver& Process::driver() {
   std::lock_guard lock(mutex_);
   if (!driver_) {
     watch_obstacle_ = obstacle;
-    std::unique_ptr<Driver> driver = open_driver();
+    std::unique_ptr<Driver> driver = simulated_ || environment::wants_simulated_device()
+                                         ? std::make_unique<SimulatedDriver>(environment::simulated_devices(),
+                                                                             environment::simulated_memory(),
+                                                                             environment::simulated_cards())
+                                         : open_cuda_driver(watch_obstacle_);
     captures_ = std::make_unique<Captures>(*driver);
     has_one_device_ = driver->device_count() == 1;
     driver_ = driver.release();
@@ -89,12 +93,6 @@ void Process::require_watch(const std::string& words) {
 
 void Process::require_watch_to_sleep() {
   require_watch("can't sleep, since only the watch could wake it for its next work: ");
-}
-
-std::unique_ptr<Driver> Process::open_driver() {
-  if (!simulated_ && !environment::wants_simulated_device()) return open_cuda_driver(watch_obstacle_);
-  return std::make_unique<SimulatedDriver>(environment::simulated_devices(), environment::simulated_memory(),
-                                           environment::simulated_cards());
 }
 
 // The child forgets the pools without touching them: another thread may have been in the middle of a call.
@@ -146,8 +144,7 @@ Pool& Process::find_or_make(Kind kind, int device) {
   auto& row = table_[static_cast<int>(kind)];
   if (Pool* pool = row[device]) return *pool;
   PoolSetting setting = setting_for(kind, device);
-  if (kind == Kind::device && neighbours && environment::neighbours_folder())
-    setting.appeal = [](int on) { return neighbours->appeal(on); };
+  if (kind == Kind::device && environment::neighbours_folder()) setting.appeal = appeal_to_neighbours;
   setting.is_watched = is_watched();
   setting.name_leftovers = Pressure::name_leftovers;
   auto fresh = std::make_unique<Pool>(setting);
@@ -167,7 +164,7 @@ Pool& Process::find_or_make(Kind kind, int device) {
     row[device] = pool;
   lock.unlock();
   if (kind == Kind::device) connect_peers(*pool);
-  if (neighbours) neighbours->note_new_pool(*pool);
+  tell_of_new_pool(*pool);
   return *pool;
 }
 
@@ -269,42 +266,30 @@ DeviceMemory Process::device_memory(int device) {
   return driver().memory();
 }
 
-void Process::limit_devices(const std::string& text) {
-  parse_size(text, 0);
-  std::optional<std::string> before;
-  {
-    std::lock_guard lock(mutex_);
-    before = std::exchange(device_limit_, text);
-  }
+void Process::set_for_devices(std::optional<std::string>& for_new_pools, const std::string& text,
+                              size_t (Pool::*get)(), void (Pool::*set)(size_t)) {
+  std::optional<std::string> before = (void(std::lock_guard(mutex_)), std::exchange(for_new_pools, text));
   std::vector<std::pair<Pool*, size_t>> changed;
   try {
-    for_each_pool([&](Pool& pool) {
-      if (pool.setting().kind != Kind::device) return;
-      changed.emplace_back(&pool, pool.limit());
-      pool.set_limit(parse_size(text, pool.setting().capacity));
+    for_each_device_pool([&](Pool& pool) {
+      changed.emplace_back(&pool, (pool.*get)());
+      (pool.*set)(parse_size(text, pool.setting().capacity));
     });
   } catch (...) {
-    for (auto [pool, limit] : changed) pool->set_limit(limit);
-    std::lock_guard lock(mutex_);
-    device_limit_ = before;
+    (void(std::lock_guard(mutex_)), for_new_pools = before);
+    for (auto [pool, bytes] : changed) (pool->*set)(bytes);
     throw;
   }
 }
 
+void Process::limit_devices(const std::string& text) {
+  parse_size(text, 0);
+  set_for_devices(device_limit_, text, &Pool::limit, &Pool::set_limit);
+}
+
 void Process::overflow_devices(const std::string& text) {
   Pool::check_overflow(parse_size(text, 0));
-  std::optional<std::string> before = (void(std::lock_guard(mutex_)), std::exchange(device_overflow_, text));
-  std::vector<std::pair<Pool*, size_t>> changed;
-  try {
-    for_each_device_pool([&](Pool& pool) {
-      changed.emplace_back(&pool, pool.overflow_limit());
-      pool.set_overflow_limit(parse_size(text, pool.setting().capacity));
-    });
-  } catch (...) {
-    (void(std::lock_guard(mutex_)), device_overflow_ = before);
-    for (auto [pool, bytes] : changed) pool->set_overflow_limit(bytes);
-    throw;
-  }
+  set_for_devices(device_overflow_, text, &Pool::overflow_limit, &Pool::set_overflow_limit);
 }
 
 void Process::warn(const std::string& text) {

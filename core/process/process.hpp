@@ -12,16 +12,6 @@
 
 namespace vrampool::core {
 
-// The other processes of this user.
-class Neighbours {
- public:
-  virtual std::unique_ptr<Appeal> appeal(int device) = 0;
-  virtual void note_new_pool(Pool& pool) noexcept = 0;
-
- protected:
-  ~Neighbours() = default;
-};
-
 class Process {
  public:
   static constexpr int kMostDevices = environment::kMostDevices;
@@ -34,12 +24,11 @@ class Process {
   Sleeper sleeper{residency};
   Pager pager{residency, sleeper};
   WorkLog work_log;
-  // Set as the library loads. The second returns what stood in the way, if anything did.
-  static inline constinit Neighbours* neighbours = nullptr;
-  using PlaceHooks = std::string (*)();
-  static inline constinit PlaceHooks place_hooks = nullptr;
-  using PrepareForCheckpoint = void (*)();
-  static inline constinit PrepareForCheckpoint prepare_for_checkpoint = nullptr;
+  // Set as the library loads, by the neighbours and the watch.
+  static inline Appeal::Maker appeal_to_neighbours = nullptr;
+  static inline void (*tell_of_new_pool)(Pool& pool) noexcept = nullptr;
+  static inline std::string (*place_hooks)() = nullptr;  // returns what stood in the way
+  static inline void (*prepare_for_checkpoint)() = nullptr;
 
   // Starts the watch on the driver's calls, if need be, and does not start CUDA. Returns why it is off, or
   // nothing. Opening the driver does this too, so the pool has no block from before the watch.
@@ -144,8 +133,9 @@ class Process {
   Pool& find_or_make(Kind kind, int device);
   [[gnu::cold]] bool forget_dead_block(Address start);
   PoolSetting setting_for(Kind kind, int device);
+  void set_for_devices(std::optional<std::string>& for_new_pools, const std::string& text,
+                       size_t (Pool::*get)(), void (Pool::*set)(size_t));
   void connect_peers(Pool& pool);
-  std::unique_ptr<Driver> open_driver();
   static size_t reclaim(int device, size_t bytes, Cost dearest);
   static std::string find_line(bool may_take_gil);
   static void warn(const std::string& text);
