@@ -23,9 +23,9 @@ Event record(StreamRef stream) {
 
 }  // namespace
 
+// A forked child must not touch its parent's driver.
 AccessOrder::~AccessOrder() {
-  if (!process.has_driver()) return;
-  for (const auto& [stream, access] : accesses_) process.driver().destroy_event(access.event);
+  if (process.is_forked()) new auto(std::move(accesses_));
 }
 
 void AccessOrder::begin(StreamRef stream, bool writes, WaitWrapper wrap_wait) {
@@ -43,15 +43,6 @@ void AccessOrder::begin(StreamRef stream, bool writes, WaitWrapper wrap_wait) {
   }
 }
 
-template <class Doomed>
-void AccessOrder::drop_if(Doomed doomed, StreamKey spared) {
-  std::erase_if(accesses_, [&](const auto& entry) {
-    if (entry.first == spared || !doomed(entry.second)) return false;
-    process.driver().destroy_event(entry.second.event);
-    return true;
-  });
-}
-
 void AccessOrder::end(StreamRef stream, bool wrote) {
   Driver& driver = process.driver();
   refuse_in_capture(stream);
@@ -61,15 +52,16 @@ void AccessOrder::end(StreamRef stream, bool wrote) {
   if (known != accesses_.end() && stream.is_named()) {
     driver.record_again(known->second.event, stream.handle);
   } else {
-    Event event = record(stream);
-    drop_if([&](const Access& access) { return driver.has_finished(access.event); }, key);
-    known = accesses_.try_emplace(key).first;
-    if (Event old = std::exchange(known->second.event, event)) driver.destroy_event(old);
+    Access fresh{{driver, record(stream)}, known != accesses_.end() && known->second.wrote};
+    std::erase_if(accesses_,
+                  [&](const auto& one) { return one.first != key && driver.has_finished(one.second.event); });
+    accesses_.erase(key);
+    known = accesses_.emplace(key, std::move(fresh)).first;
   }
   // A read's event now stands for this stream's earlier write too.
   known->second.wrote |= wrote;
   // A write began after all the others, so its event covers them.
-  if (wrote) drop_if([](const Access&) { return true; }, key);
+  if (wrote) std::erase_if(accesses_, [&](const auto& one) { return one.first != key; });
 }
 
 }  // namespace vrampool::core

@@ -22,12 +22,9 @@ class AccessOrder {
 
  private:
   struct Access {
-    Event event = 0;
+    OwnedEvent event;
     bool wrote = false;
   };
-
-  template <class Doomed>
-  void drop_if(Doomed doomed, StreamKey spared);
 
   int device_;
   std::map<StreamKey, Access> accesses_;  // each stream's latest
