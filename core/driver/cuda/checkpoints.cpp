@@ -21,32 +21,31 @@ struct KernelAllocation {
 constexpr auto kAllocate = static_cast<uint32_t>(_IOWR('F', 0x2b, KernelAllocation));
 constexpr uint32_t kNoMemory = 0x51;
 
-// Each takes a process id and one pointer.
-CUresult call_with(const CudaLibrary& cu, const char* name, void* argument) {
+// Each takes a process id and one pointer. Most point to 64 bytes, and only the lock's hold anything.
+template <class Argument = CUcheckpointLockArgs>
+CUresult call(const char* name, Argument&& argument = {}) {
   void* function = nullptr;
-  if (cu.GetProcAddress(name, &function, kFirstWithCheckpoints, 0, nullptr) || !function)
+  if (CudaLibrary::instance().GetProcAddress(name, &function, kFirstWithCheckpoints, 0, nullptr) || !function)
     refuse("the driver has no checkpoints, which came with CUDA 12.8");
-  return reinterpret_cast<CUresult (*)(int, void*)>(function)(getpid(), argument);
+  return reinterpret_cast<CUresult (*)(int, void*)>(function)(getpid(), &argument);
+}
+
+template <class Argument = CUcheckpointLockArgs>
+void call_or_throw(const char* name, Argument&& argument = {}) {
+  check_call(call(name, argument), name);
 }
 
 }  // namespace
-
-CUresult Checkpoints::call(const char* name) const {
-  // The arguments of each are 64 bytes, and only those of the lock begin with anything.
-  constexpr unsigned kLockTimeoutMs = 5000;
-  CUcheckpointLockArgs arguments{};
-  if (name == std::string_view("cuCheckpointProcessLock")) arguments.timeoutMs = kLockTimeoutMs;
-  return call_with(cu_, name, &arguments);
-}
 
 void Checkpoints::take() {
   Doorway::Bypass bypass;
   if (const char* reason = obstacle_) refuse(reason);
   int thread = 0;
-  check_call(call_with(cu_, "cuCheckpointProcessGetRestoreThreadId", &thread),
-             "cuCheckpointProcessGetRestoreThreadId");
+  call_or_throw("cuCheckpointProcessGetRestoreThreadId", thread);
   restoring_thread_ = thread;
-  check_call(call("cuCheckpointProcessLock"), "cuCheckpointProcessLock");
+  CUcheckpointLockArgs lock{};
+  lock.timeoutMs = 5000;
+  call_or_throw("cuCheckpointProcessLock", lock);
   CUresult result = call("cuCheckpointProcessCheckpoint");
   if (result == CUDA_SUCCESS) return;
   call("cuCheckpointProcessUnlock");
@@ -61,7 +60,7 @@ void Checkpoints::restore(bool (*wait_for_room)()) {
   CUresult result = call("cuCheckpointProcessRestore");
   wait_for_room_ = nullptr;
   check_call(result, "cuCheckpointProcessRestore");
-  check_call(call("cuCheckpointProcessUnlock"), "cuCheckpointProcessUnlock");
+  call_or_throw("cuCheckpointProcessUnlock");
 }
 
 bool Checkpoints::is_restoring_thread() { return syscall(SYS_gettid) == restoring_thread_; }

@@ -9,14 +9,12 @@ namespace vrampool::core {
 
 class Checkpoints {
  public:
-  explicit Checkpoints(const CudaLibrary& cu) : cu_(cu) {}
-
   // The driver takes a checkpoint of some processes that it can't restore. It holds for good.
   static void rule_out(const char* reason) { obstacle_ = reason; }
   static constexpr const char* kShares = "it has shared GPU memory or events with another process";
 
-  void take();
-  void restore(bool (*wait_for_room)());
+  static void take();
+  static void restore(bool (*wait_for_room)());
 
   // For a hook on the driver's ioctl. A restore that runs out of memory can never be tried again, so each
   // allocation that the kernel refuses during one is repeated here, before the driver hears of it.
@@ -27,14 +25,10 @@ class Checkpoints {
   static bool is_restoring_thread();
 
  private:
-  CUresult call(const char* name) const;
-
   static inline std::atomic<const char*> obstacle_ = nullptr;
   static inline std::atomic<bool (*)()> wait_for_room_ = nullptr;
   static inline std::atomic<uint64_t> allocations_seen_ = 0;
   static inline std::atomic<int> restoring_thread_ = 0;
-
-  const CudaLibrary& cu_;
 };
 
 }  // namespace vrampool::core

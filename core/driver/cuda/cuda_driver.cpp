@@ -40,8 +40,8 @@ class CudaDriver final : public Driver {
 
   bool has_context(int device) override { return contexts_.is_in_use(device); }
 
-  void checkpoint() override { checkpoints_.take(); }
-  void restore(bool (*wait_for_room)()) override { checkpoints_.restore(wait_for_room); }
+  void checkpoint() override { Checkpoints::take(); }
+  void restore(bool (*wait_for_room)()) override { Checkpoints::restore(wait_for_room); }
 
   size_t total_memory(int device) override {
     size_t total = 0;
@@ -461,7 +461,6 @@ class CudaDriver final : public Driver {
   PagePlans plans_;
   const int devices_ = count_devices();
   std::vector<std::string> uuids_;  // which a process in deep sleep could not ask for
-  Checkpoints checkpoints_{cu_};
   Contexts contexts_;
   Events events_{cu_, contexts_};
 };
