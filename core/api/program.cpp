@@ -14,17 +14,14 @@
 namespace vrampool::core::watch {
 namespace {
 
+using environment::variable;
+
 struct Run {
   pid_t process_id = getpid();
   std::string usage_file;
   Recorder* recorder = nullptr;
 };
 std::atomic<Run*> run = nullptr;
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
 
 void begin() {
   environment::device_limit(0);  // refuses a bad one now, and not at each allocation

@@ -13,11 +13,6 @@
 namespace vrampool::core::environment {
 namespace {
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
-
 bool is_second_choice(const char* name, const std::string& usual, const std::string& other) {
   std::string value = variable(name);
   if (!value.empty() && value != usual && value != other)
@@ -35,6 +30,11 @@ size_t size_variable(const char* name, size_t otherwise, std::optional<size_t> w
 }
 
 }  // namespace
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
 
 bool wants_simulated_device() { return is_second_choice("VRAMPOOL_BACKEND", "cuda", "simulated"); }
 bool wants_slabs() { return is_second_choice("VRAMPOOL_MAPPING", "pages", "slabs"); }

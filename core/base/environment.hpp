@@ -11,6 +11,9 @@ namespace vrampool::core::environment {
 // Sets of devices are kept as the bits of a word.
 constexpr int kMostDevices = 64;
 
+// Empty if it is not set.
+std::string variable(const char* name);
+
 bool wants_simulated_device();
 int simulated_devices();
 size_t simulated_memory();

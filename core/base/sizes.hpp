@@ -21,5 +21,7 @@ std::string format_size(size_t bytes);
 std::string format_address(uintptr_t address);
 // Short and printable whatever the text, so that it is safe in a terminal.
 std::string in_quotes(std::string_view text);
+// For the end of a message, of sentences that each end with ". ".
+inline std::string without_last_stop(const std::string& text) { return text.substr(0, text.rfind(". ")); }
 
 }  // namespace vrampool::core

@@ -53,7 +53,7 @@ class Appeals {
   std::string holders() const {
     std::string text;
     for (const auto& [pool, appeal] : appeals_) text += appeal->holders();
-    return text.empty() ? text : ". " + text.substr(0, text.size() - 2);
+    return text.empty() ? text : ". " + without_last_stop(text);
   }
 
  private:

@@ -104,7 +104,7 @@ std::string Answers::sleep(Say request) {
   if (std::string reason = request == Say::sleep ? "" : process.deepen_sleep(); !reason.empty())
     words += "Its context stays on the card: " + reason + ". ";
   process.sleeper.end_hold();
-  return words.substr(0, words.size() - std::min<size_t>(words.size(), 2));
+  return without_last_stop(words);
 }
 
 void Answers::yield() {

@@ -91,8 +91,7 @@ bool CardAppeal::wait_for_room(size_t bytes) {
     patient_until_ =
         Clock::now() + (Clock::now() - gave_up_at.load() < 6 * kLongWork ? kLongWork / 20 : kLongWork);
   auto why = [&] {
-    std::string text = "waiting for " + format_size(bytes) + " on the card. " + holders();
-    return text.substr(0, text.size() - 2);
+    return without_last_stop("waiting for " + format_size(bytes) + " on the card. " + holders());
   };
   for (;;) {
     if (process.residency.is_asleep() && !was_asleep) return true;
