@@ -42,7 +42,8 @@ Call follow_with(const Call& call, Say request) {
   return {*folder, call.door, request};
 }
 
-nb::handle after_sleep;
+// Never destroyed, since a command may come while the interpreter exits.
+nb::object& after_sleep = *new nb::object;
 
 // A thread that has the GIL and waits at the gate gets back to Python before it can start anything new.
 void run_after_sleep() {
@@ -115,7 +116,7 @@ void bind_neighbours(nb::module_& parent) {
 
   module.def("join", join_neighbours, "share"_a.none(), "sleep_when_idle"_a.none(), WithoutGil());
   module.def("call_after_sleep", [](nb::callable function) {
-    after_sleep = function.release();
+    after_sleep = function;
     Answers::after_sleep = run_after_sleep;
   });
   module.def("folder", [] {

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+import weakref
 
 import pytest
 from support import GIB, MIB
@@ -68,3 +69,16 @@ def test_a_hook_runs_once_after_the_import_and_leaves_no_trace(tmp_path, monkeyp
 
     assert (seen, sys.meta_path) == ([True], finders)
     assert "vrampool" not in type(latecomer.__spec__.loader).__module__
+
+
+@pytest.mark.new_process
+def test_the_callback_that_another_replaces_is_not_kept():
+    def callback():
+        pass
+
+    reference = weakref.ref(callback)
+    vrampool._core.neighbours.call_after_sleep(callback)
+    del callback
+    assert reference() is not None
+    vrampool._core.neighbours.call_after_sleep(lambda: None)
+    assert reference() is None
