@@ -48,7 +48,7 @@ std::optional<CUresult> take_from_pool(Allocation wanted, StreamRef stream, CUde
   }
   // It may be a segment of some library's cache, whose first array has the same address.
   if (wanted.source == Source::pool) pool.set_subdivided(wanted.start, true);
-  books().add(wanted);
+  books.add(wanted);
   *start = wanted.start;
   return CUDA_SUCCESS;
 }
@@ -60,7 +60,7 @@ CUresult take_from_driver(Call& call, Allocation wanted, CUdeviceptr* start, siz
   wanted.start = *start;
   wanted.source = Source::driver;
   if (pitch) wanted.size = *pitch * rows;
-  books().add(wanted);
+  books.add(wanted);
   return result;
 }
 
@@ -124,7 +124,7 @@ CUresult allocate_from_pool(Call& call, CUdeviceptr* start, size_t size, CUmemor
 
 template <class FreePooled>
 CUresult free_by(Call& call, Address start, FreePooled free_pooled) {
-  std::optional<Allocation> found = books().take(start);
+  std::optional<Allocation> found = books.take(start);
   // A second free of the first block of a slab would free them all.
   if (!found)
     return process.has_driver() && is_slab_of(process.driver(), start) ? CUDA_ERROR_INVALID_VALUE
@@ -136,7 +136,7 @@ CUresult free_by(Call& call, Address start, FreePooled free_pooled) {
     // The driver has failed, and says how if it is still there.
     if (unsigned flags = 0; CUresult failure = cu().CtxGetFlags(&flags)) result = failure;
   }
-  if (result != CUDA_SUCCESS) books().add(*found);
+  if (result != CUDA_SUCCESS) books.add(*found);
   return result;
 }
 
@@ -166,7 +166,7 @@ CUresult trim_pool(Call& call, CUmemoryPool driver_pool, size_t kept) {
   std::optional<int> device = result ? std::nullopt : device_with_default(driver_pool);
   Pool* pool = device && may_use_pools() ? process.existing_pool(Kind::device, *device) : nullptr;
   if (!pool) return result;
-  Gauge own = books().pooled(*device).in_stream_order;
+  Gauge own = books.pooled(*device).in_stream_order;
   size_t held = own.now + pool->unused();
   if (own.peak > 0 && held > kept) pool->trim(Pool::Trim::to_floor_no_wait, held - kept);
   return result;

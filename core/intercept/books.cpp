@@ -10,14 +10,11 @@ static std::string shown_name(const Asker& asker, Kind kind) {
   return is_torch ? "torch" : asker.name;
 }
 
-Books& books() {
-  static auto* all = new Books;
-  return *all;
-}
+Books& books = *new Books;
 
 // A forked child has none of its parent's memory, and the lock may be held for good.
 std::vector<Outside> outside(Kind kind, int device) {
-  return process.is_forked() ? std::vector<Outside>() : books().outside(kind, device);
+  return process.is_forked() ? std::vector<Outside>() : books.outside(kind, device);
 }
 
 void Books::add(const Allocation& allocation) {

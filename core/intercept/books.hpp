@@ -52,7 +52,7 @@ class Books {
   Pooled pooled_[Process::kMostDevices];
 };
 
-Books& books();
+extern Books& books;
 
 // Another handle to a page that is mapped here, if it is one that is counted.
 void note_retained_page(CUmemGenericAllocationHandle handle, Address inside);

@@ -110,7 +110,7 @@ void guard_calls(const LoadedObject& driver) {
         is_open_to_detour(driver, entry))
       detours.push_back({entry, [](void* const* slot) { return *Guards::before(slot); }});
   make_detours(driver, detours);
-  for (std::atomic<void* const*>* slot : slots_behind_hooks()) *slot = Guards::before(*slot);
+  for (std::atomic<void* const*>* slot : slots_behind_hooks) *slot = Guards::before(*slot);
   std::this_thread::sleep_for(50ms);  // for the calls that had gone by already
 }
 

@@ -50,10 +50,7 @@ struct Hook {
 using Hooks = std::vector<Hook>;
 
 // Where each hook passes its calls on to.
-inline std::vector<std::atomic<void* const*>*>& slots_behind_hooks() {
-  static auto& slots = *new std::vector<std::atomic<void* const*>*>;
-  return slots;
-}
+inline auto& slots_behind_hooks = *new std::vector<std::atomic<void* const*>*>;
 
 // What a call can do in the place of its hook, if `enter` says so. It must be one that can be made again when
 // it has run out of memory.
@@ -77,7 +74,7 @@ class Stubs<hook, kStubs, Shortcut> {
     if (bound_ == kStubs) refuse("the driver has more functions of one kind than vrampool has hooks for");
     are_per_thread_[bound_] = is_per_thread;
     slots_[bound_].store(slot, std::memory_order_release);
-    slots_behind_hooks().push_back(&slots_[bound_]);
+    slots_behind_hooks.push_back(&slots_[bound_]);
     return reinterpret_cast<void*>(stubs[bound_++]);
   }
 

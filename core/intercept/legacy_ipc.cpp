@@ -47,20 +47,12 @@ struct Opened {
   std::unique_ptr<Borrower::Lease> lease;
 };
 
-struct Borrowing {
-  std::mutex mutex;
-  std::map<uint64_t, std::shared_ptr<Borrower>> by_sender;
-  std::multimap<Address, Opened> opened;  // once for each time
-};
-
-Borrowing& borrowing() {
-  static auto* all = new Borrowing;
-  return *all;
-}
+std::mutex borrowing_mutex;
+auto& by_sender = *new std::map<uint64_t, std::shared_ptr<Borrower>>;
+auto& opened_blocks = *new std::multimap<Address, Opened>;  // once for each time
 
 std::shared_ptr<Borrower> borrower_from(uint64_t sender) {
-  auto& [mutex, by_sender, opened] = borrowing();
-  std::lock_guard lock(mutex);
+  std::lock_guard lock(borrowing_mutex);
   std::erase_if(by_sender, [](const auto& entry) { return entry.second->has_lost_its_lender(); });
   if (by_sender.contains(sender)) return by_sender[sender];
   int connected = connect_to(std::to_string(sender));
@@ -107,8 +99,8 @@ CUresult open_handle(Call& call, CUdeviceptr* start, CUipcMemHandle bytes, unsig
                   handle.size,   0,          handle.is_loose ? Ticket::kLoose : 0};
     auto lease = borrower_from(handle.sender)->borrow(ticket, device, kLegacyStream);
     SeenBlock block{lease->start, handle.size, nullptr, handle.tag};
-    std::lock_guard lock(borrowing().mutex);
-    borrowing().opened.emplace(block.start, Opened{block, current_context(), device, std::move(lease)});
+    std::lock_guard lock(borrowing_mutex);
+    opened_blocks.emplace(block.start, Opened{block, current_context(), device, std::move(lease)});
     *start = block.start;
     return CUDA_SUCCESS;
   } catch (const Error& error) {
@@ -117,30 +109,28 @@ CUresult open_handle(Call& call, CUdeviceptr* start, CUipcMemHandle bytes, unsig
 }
 
 CUresult close_handle(Call& call, CUdeviceptr start) {
-  auto& [mutex, by_sender, opened] = borrowing();
-  auto entry = (void(std::lock_guard(mutex)), opened.extract(start));
+  auto entry = (void(std::lock_guard(borrowing_mutex)), opened_blocks.extract(start));
   if (!entry) return call.pass_on();
   // Its sender may reuse the bytes once the lease has ended.
   CUresult result = wait_as_a_free_would(entry.mapped().context, entry.mapped().device).result;
-  if (result != CUDA_SUCCESS) (void(std::lock_guard(mutex)), opened.insert(std::move(entry)));
+  if (result != CUDA_SUCCESS)
+    (void(std::lock_guard(borrowing_mutex)), opened_blocks.insert(std::move(entry)));
   return result;
 }
 
 }  // namespace
 
 std::optional<SeenBlock> opened_block_holding(Address address) {
-  auto& [mutex, by_sender, opened] = borrowing();
-  std::lock_guard lock(mutex);
-  auto next = opened.upper_bound(address);
-  if (next == opened.begin()) return std::nullopt;
+  std::lock_guard lock(borrowing_mutex);
+  auto next = opened_blocks.upper_bound(address);
+  if (next == opened_blocks.begin()) return std::nullopt;
   const SeenBlock& block = std::prev(next)->second.block;
   return address - block.start < block.size ? std::optional(block) : std::nullopt;
 }
 
 void close_blocks_opened_in(CUcontext ended) {
-  auto& [mutex, by_sender, opened] = borrowing();
-  std::lock_guard lock(mutex);
-  std::erase_if(opened, [&](const auto& entry) { return entry.second.context == ended; });
+  std::lock_guard lock(borrowing_mutex);
+  std::erase_if(opened_blocks, [&](const auto& entry) { return entry.second.context == ended; });
 }
 
 Hooks legacy_ipc_hooks() {

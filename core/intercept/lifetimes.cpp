@@ -48,7 +48,7 @@ CUresult destroy_stream(Call& call, CUstream handle) {
 // The driver has freed what was allocated in it, and given that back to the card.
 void clear_up_after(CUcontext context) {
   forget_kernels();
-  std::vector<Allocation> allocations = books().take_all_of(context);
+  std::vector<Allocation> allocations = books.take_all_of(context);
   if (!process.has_driver()) return;
   process.captures().end_watched_in(reinterpret_cast<uintptr_t>(context));
   contexts_of(process.driver()).without_context([&] {

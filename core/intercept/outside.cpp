@@ -9,7 +9,7 @@ namespace {
 CUresult count(Call& call, Kind kind, const Address* start, size_t size) {
   CUresult result = pass_on_with_room(call, kind, current_device(), kind == Kind::pinned ? size : 0);
   if (result == CUDA_SUCCESS && start && *start)
-    books().add({*start, size, kind, current_device(), &asker_of(call), current_context()});
+    books.add({*start, size, kind, current_device(), &asker_of(call), current_context()});
   return result;
 }
 
@@ -22,29 +22,22 @@ CUresult allocate_on_host(Call& call, Address* start, size_t size, unsigned) {
 }
 
 CUresult free_on_host(Call& call, Address start) {
-  std::optional<Allocation> found = books().pooled_at(start) ? std::nullopt : books().take(start);
+  std::optional<Allocation> found = books.pooled_at(start) ? std::nullopt : books.take(start);
   CUresult result = call.pass_on();
-  if (found && result != CUDA_SUCCESS) books().add(*found);
+  if (found && result != CUDA_SUCCESS) books.add(*found);
   return result;
 }
 
 // It counts until its last handle is released and its last mapping is gone.
 struct Page {
-  explicit Page(const Allocation& its_memory) : memory(its_memory) { books().count(memory, 1); }
-  ~Page() { books().count(memory, -1); }
+  explicit Page(const Allocation& its_memory) : memory(its_memory) { books.count(memory, 1); }
+  ~Page() { books.count(memory, -1); }
   const Allocation memory;
 };
 
-struct Pages {
-  std::mutex mutex;
-  std::multimap<CUmemGenericAllocationHandle, std::shared_ptr<Page>> handles;
-  std::map<Address, std::shared_ptr<Page>> mappings;
-};
-
-Pages& pages() {
-  static auto* all = new Pages;
-  return *all;
-}
+std::mutex pages_mutex;
+auto& handles = *new std::multimap<CUmemGenericAllocationHandle, std::shared_ptr<Page>>;
+auto& mappings = *new std::map<Address, std::shared_ptr<Page>>;
 
 CUresult create_page(Call& call, CUmemGenericAllocationHandle* handle, size_t size,
                      const CUmemAllocationProp* properties, unsigned long long) {
@@ -56,30 +49,29 @@ CUresult create_page(Call& call, CUmemGenericAllocationHandle* handle, size_t si
   CUresult result = pass_on_with_room(call, Kind::device, device, size);
   if (result != CUDA_SUCCESS) return result;
   auto page = std::make_shared<Page>(Allocation{0, size, Kind::device, device, &asker_of(call), nullptr});
-  std::lock_guard lock(pages().mutex);
-  pages().handles.emplace(*handle, page);
+  std::lock_guard lock(pages_mutex);
+  handles.emplace(*handle, page);
   return result;
 }
 
 // The books change first, since another thread may then get the same handle or address.
 CUresult release_page(Call& call, CUmemGenericAllocationHandle handle) {
-  (void(std::lock_guard(pages().mutex)), pages().handles.extract(handle));
+  (void(std::lock_guard(pages_mutex)), handles.extract(handle));
   return call.pass_on();
 }
 
 CUresult map(Call& call, Address start, size_t, size_t, CUmemGenericAllocationHandle handle,
              unsigned long long) {
   CUresult result = call.pass_on();
-  std::lock_guard lock(pages().mutex);
-  if (auto found = pages().handles.find(handle); result == CUDA_SUCCESS && found != pages().handles.end())
-    pages().mappings[start] = found->second;
+  std::lock_guard lock(pages_mutex);
+  if (auto found = handles.find(handle); result == CUDA_SUCCESS && found != handles.end())
+    mappings[start] = found->second;
   return result;
 }
 
 CUresult unmap(Call& call, Address start, size_t size) {
-  auto& [mutex, handles, mappings] = pages();
-  decltype(Pages::mappings) taken;
-  std::unique_lock lock(mutex);
+  std::map<Address, std::shared_ptr<Page>> taken;
+  std::unique_lock lock(pages_mutex);
   for (auto next = mappings.lower_bound(start); next != mappings.end() && next->first - start < size;)
     taken.insert(mappings.extract(next++));
   lock.unlock();
@@ -91,11 +83,11 @@ CUresult unmap(Call& call, Address start, size_t size) {
 }  // namespace
 
 void note_retained_page(CUmemGenericAllocationHandle handle, Address inside) {
-  std::lock_guard lock(pages().mutex);
-  auto next = pages().mappings.upper_bound(inside);
-  if (next == pages().mappings.begin()) return;
+  std::lock_guard lock(pages_mutex);
+  auto next = mappings.upper_bound(inside);
+  if (next == mappings.begin()) return;
   if (auto& [start, page] = *std::prev(next); inside - start < page->memory.size)
-    pages().handles.emplace(handle, page);
+    handles.emplace(handle, page);
 }
 
 Hooks outside_hooks() {

@@ -17,7 +17,7 @@ CUresult get_info(Call& call, size_t* free, size_t* total) {
   auto [reserved, unused] =
       pool.with_ledger([](const Ledger& ledger) { return std::pair(ledger.on_card(), ledger.unused()); });
   // An adapter's library knows of its cache. These callers gave their memory back, and expect to see it.
-  Gauge pooled = books().pooled(device).all;
+  Gauge pooled = books.pooled(device).all;
   size_t whole = std::min(pool.setting().capacity, limit);
   if (free)
     *free = std::min(whole, std::min(*free, limit - std::min(limit, reserved)) +
@@ -32,7 +32,7 @@ CUresult get_pool_attribute(Call& call, CUmemoryPool pool, CUmemPool_attribute w
   bool is_peak = which == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH || which == CU_MEMPOOL_ATTR_USED_MEM_HIGH;
   if (result != CUDA_SUCCESS || !(is_now || is_peak)) return result;
   if (std::optional<int> device = device_with_default(pool)) {
-    Gauge own = books().pooled(*device).in_stream_order;
+    Gauge own = books.pooled(*device).in_stream_order;
     *value += is_now ? own.now : own.peak;
   }
   return result;
@@ -41,7 +41,7 @@ CUresult get_pool_attribute(Call& call, CUmemoryPool pool, CUmemPool_attribute w
 CUresult set_pool_attribute(Call& call, CUmemoryPool pool, CUmemPool_attribute which, void*) {
   CUresult result = call.pass_on();
   if (result == CUDA_SUCCESS && which == CU_MEMPOOL_ATTR_USED_MEM_HIGH)
-    if (std::optional<int> device = device_with_default(pool)) books().reset_stream_ordered_peak(*device);
+    if (std::optional<int> device = device_with_default(pool)) books.reset_stream_ordered_peak(*device);
   return result;
 }
 
@@ -62,7 +62,7 @@ uint64_t id_of(const SeenBlock& block) {
 
 void correct(CUpointer_attribute which, void* answer, Address address) {
   if (which == CU_POINTER_ATTRIBUTE_CONTEXT) {
-    if (auto allocation = books().pooled_at(address); allocation && allocation->context)
+    if (auto allocation = books.pooled_at(address); allocation && allocation->context)
       *static_cast<CUcontext*>(answer) = allocation->context;
     return;
   }
@@ -155,13 +155,13 @@ std::optional<SeenBlock> block_off_card(Address address) {
       found = {block->start, block->size, &pool};
     return found.has_value();
   });
-  if (auto own = found ? books().pooled_at(address) : std::nullopt) found->size = own->size;
+  if (auto own = found ? books.pooled_at(address) : std::nullopt) found->size = own->size;
   return found;
 }
 
 std::optional<SeenBlock> block_holding(Address address) {
   if (!process.has_driver() || !may_use_pools()) return std::nullopt;
-  if (auto own = books().pooled_at(address)) {
+  if (auto own = books.pooled_at(address)) {
     Pool& pool = process.pool(Kind::device, own->device);
     if (pool.setting().maps_pages || !own->asker->is_chosen || own->asker->is_torch_cache)
       return SeenBlock{own->start, own->size, &pool};

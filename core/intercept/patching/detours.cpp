@@ -119,20 +119,13 @@ void rewrite(const LoadedObject& driver, const std::map<Address, Word>& words) {
   fail(is_protected ? "mremap" : "mprotect", cause);
 }
 
-struct Placed {
-  std::map<Address, void*> slots;
-  std::set<Address> entries;
-};
-
-Placed& placed() {
-  static auto* all = new Placed;
-  return *all;
-}
+auto& placed_slots = *new std::map<Address, void*>;
+auto& placed_entries = *new std::set<Address>;
 
 }  // namespace
 
 void make_detours(const LoadedObject& driver, std::span<const Detour> detours) {
-  std::map<Address, void*> slots = placed().slots;
+  std::map<Address, void*> slots = placed_slots;
   std::map<Address, uint32_t> operands;
   for (const Detour& detour : detours) {
     Dispatch dispatch = dispatch_of(driver, detour.entry);
@@ -142,12 +135,12 @@ void make_detours(const LoadedObject& driver, std::span<const Detour> detours) {
   }
   rewrite(driver, slots);
   rewrite(driver, operands);
-  placed().slots = std::move(slots);
-  for (const Detour& detour : detours) placed().entries.insert(detour.entry.start);
+  placed_slots = std::move(slots);
+  for (const Detour& detour : detours) placed_entries.insert(detour.entry.start);
 }
 
 bool is_open_to_detour(const LoadedObject& driver, const Function& entry) {
-  return !placed().entries.contains(entry.start) && dispatches_of(driver, entry).size() == 1;
+  return !placed_entries.contains(entry.start) && dispatches_of(driver, entry).size() == 1;
 }
 
 }  // namespace vrampool::core::watch
