@@ -2,7 +2,6 @@
 #include "intercept/watch.hpp"
 
 #include "bindings.hpp"
-#include "intercept/usage.hpp"
 
 namespace vrampool::python {
 

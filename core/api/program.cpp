@@ -5,7 +5,6 @@
 #include <cerrno>
 #include <cstdio>
 
-#include "intercept/usage.hpp"
 #include "intercept/watch.hpp"
 #include "neighbours/neighbourhood.hpp"
 #include "observe/recorder.hpp"

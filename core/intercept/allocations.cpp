@@ -1,7 +1,7 @@
-#include "intercept/allocations.hpp"
-
+// Device allocations by the driver's own calls, from the pool where that keeps their meaning.
 #include "driver/cuda/events.hpp"
 #include "driver/page_plans.hpp"
+#include "intercept/books.hpp"
 #include "intercept/room.hpp"
 #include "intercept/waiting.hpp"
 

@@ -54,6 +54,13 @@ class Books {
 
 extern Books& books;
 
+// Of a pooled allocation that has been taken off the books.
+void give_to_pool(const Allocation& allocation, StreamRef stream);
+
+int device_of(Stream stream);
+// None if it is no device's default pool.
+std::optional<int> device_with_default(CUmemoryPool pool);
+
 // Another handle to a page that is mapped here, if it is one that is counted.
 void note_retained_page(CUmemGenericAllocationHandle handle, Address inside);
 

@@ -1,5 +1,4 @@
-#include "intercept/deep_sleep.hpp"
-
+// What the watch does so that a process can come back from deep sleep.
 #include <pthread.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -11,6 +10,7 @@
 
 #include "driver/cuda/checkpoints.hpp"
 #include "intercept/askers.hpp"
+#include "intercept/hook.hpp"
 #include "intercept/patching/detours.hpp"
 #include "intercept/watch.hpp"
 #include "intercept/work/work.hpp"

@@ -146,6 +146,10 @@ inline bool may_use_pools() {
   return is_on_gpu;
 }
 
+// Throws the reason why this process must keep its context. The first call sends every call of the driver
+// through the doorway, which no other process has to pay for.
+void prepare_for_checkpoint();
+
 // One list for each file of hooks.
 Hooks allocation_hooks();
 Hooks outside_hooks();

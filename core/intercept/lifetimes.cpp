@@ -1,7 +1,7 @@
 // The beginnings and ends of captures, streams and contexts.
 #include "driver/cuda/events.hpp"
-#include "intercept/allocations.hpp"
 #include "intercept/blocks.hpp"
+#include "intercept/books.hpp"
 #include "intercept/room.hpp"
 #include "intercept/work/arguments.hpp"
 #include "intercept/work/work.hpp"

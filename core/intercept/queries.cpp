@@ -1,8 +1,8 @@
 // What the driver says of free memory and of addresses, corrected for the pool.
 #include <cstring>
 
-#include "intercept/allocations.hpp"
 #include "intercept/blocks.hpp"
+#include "intercept/books.hpp"
 #include "sharing/loan.hpp"
 
 namespace vrampool::core::watch {

@@ -1,4 +1,4 @@
-#include "intercept/usage.hpp"
+// What a process under `vrampool run` reports as it ends.
 
 #include <fcntl.h>
 #include <unistd.h>

@@ -1,7 +1,7 @@
 // Places the hooks, and checks that they work.
 #include <set>
 
-#include "intercept/deep_sleep.hpp"
+#include "intercept/hook.hpp"
 #include "intercept/patching/detours.hpp"
 
 namespace vrampool::core::watch {

@@ -28,4 +28,9 @@ struct Outside {
 };
 std::vector<Outside> outside(Kind kind, int device);
 
+// For `vrampool run`, as the process ends: a line for each pool that was used, or had memory outside it. Tabs
+// part the columns, and a pool that has paged has three more. It makes no driver call, and does nothing if
+// the file is gone.
+void append_usage(const std::string& path, const std::string& program);
+
 }  // namespace vrampool::core::watch
