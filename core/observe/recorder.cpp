@@ -69,60 +69,50 @@ void Recorder::open() {
   flush();
 }
 
+void Recorder::unless_failed(auto action) noexcept try {
+  if (!error_) action();
+} catch (const std::exception&) {
+  error_ = ENOMEM;
+}
+
 void Recorder::add_row(Action action, const PoolEvent& event) noexcept {
   std::lock_guard lock(mutex_);
-  if (error_) return;
   uint64_t now = microseconds();
-  try {
+  unless_failed([&] {
     if (file_ < 0) open();
     format_row(action, event, now);
     if (action == Action::sleep) has_slept_ = true;
     if (action == Action::reserved) last_total_ = {event.kind, event.device, 0, event.size};
     bool is_rare = action == Action::failure || action == Action::reserved;  // and often a process's last
-    if (is_rare || rows_.size() >= kLargestBatch || writes_ < kFirstWrites + now / kMicrosecondsPerWrite) {
-      // A quiet spell saves up for one burst only.
-      writes_ = std::max(writes_ + 1, now / kMicrosecondsPerWrite);
-      flush();
-    } else {
-      keep_flushing();
-    }
-  } catch (const std::exception&) {
-    error_ = ENOMEM;
-  }
+    if (!is_rare && rows_.size() < kLargestBatch && writes_ >= kFirstWrites + now / kMicrosecondsPerWrite)
+      return keep_flushing();
+    // A quiet spell saves up for one burst only.
+    writes_ = std::max(writes_ + 1, now / kMicrosecondsPerWrite);
+    flush();
+  });
 }
 
 void Recorder::paged(const PoolEvent& event) noexcept {
   const Paging& more = event.paging;
   if (more.in > 0) add_row(Action::paged_in, {event.kind, event.device, 0, more.in});
   if (more.out > 0) add_row(Action::paged_out, {event.kind, event.device, 0, more.out});
+  if (more.seconds <= 0) return;
   std::lock_guard lock(mutex_);
-  if (error_ || more.seconds <= 0) return;
-  try {
+  unless_failed([&] {
     if (file_ < 0) open();
     unwritten_microseconds_[event.device] += more.seconds * 1e6;
     // Time alone can come with every kernel, so it is summed until the flusher's next turn.
     if (more.in > 0 || more.out > 0) add_paging_times();
     keep_flushing();
-  } catch (const std::exception&) {
-    error_ = ENOMEM;
-  }
+  });
 }
 
-void Recorder::add_paging_times() noexcept try {
+void Recorder::add_paging_times() {
   for (auto& [device, unwritten] : unwritten_microseconds_) {
     auto whole = static_cast<size_t>(unwritten);
     unwritten -= static_cast<double>(whole);
     if (whole > 0) format_row(Action::paging_time, {Kind::device, device, 0, whole}, microseconds());
   }
-} catch (const std::exception&) {
-  error_ = ENOMEM;
-}
-
-// A sleeper writes no rows, so nothing else would say how long its last sleep went on.
-void Recorder::add_closing_row() noexcept try {
-  if (has_slept_) format_row(Action::reserved, last_total_, microseconds());
-} catch (const std::exception&) {
-  error_ = ENOMEM;
 }
 
 void Recorder::keep_flushing() {
@@ -130,8 +120,7 @@ void Recorder::keep_flushing() {
   flusher_ = std::thread([this] {
     std::unique_lock held(mutex_);
     while (!stopping_.wait_for(held, kLongestDelay, [&] { return is_stopped_; })) {
-      add_paging_times();
-      flush();
+      unless_failed([&] { add_paging_times(), flush(); });
     }
   });
 }
@@ -180,9 +169,12 @@ void Recorder::flush() {
 void Recorder::stop() {
   std::unique_lock lock(mutex_);
   if (std::exchange(is_stopped_, true)) return;
-  add_paging_times();
-  add_closing_row();
-  flush();
+  unless_failed([&] {
+    add_paging_times();
+    // A sleeper writes no rows, so nothing else would say how long its last sleep went on.
+    if (has_slept_) format_row(Action::reserved, last_total_, microseconds());
+    flush();
+  });
   if (file_ >= 0) flock(file_, LOCK_UN);  // a forked child may still have it open
   if (file_ >= 0 && close(file_) != 0 && !error_) error_ = errno;
   lock.unlock();

@@ -42,8 +42,8 @@ class Recorder final : public Observer {
   void open();
   void add_row(Action action, const PoolEvent& event) noexcept;
   void format_row(Action action, const PoolEvent& event, uint64_t now);
-  void add_paging_times() noexcept;
-  void add_closing_row() noexcept;
+  void add_paging_times();
+  void unless_failed(auto action) noexcept;
   void keep_flushing();
   void flush();
   void stop();

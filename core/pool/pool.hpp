@@ -70,7 +70,7 @@ class Pool {
   size_t limit();
   void set_limit(size_t bytes);
   // Host memory that the pool may grow into, when nothing else helps.
-  size_t overflow_limit();
+  size_t overflow_limit() { return budget_.overflow_limit; }
   void set_overflow_limit(size_t bytes);
   // Refuses more than the host can lock.
   static void check_overflow(size_t bytes);

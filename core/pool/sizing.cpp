@@ -72,11 +72,6 @@ void Pool::set_limit(size_t bytes) {
   budget_.floor = std::min(budget_.floor, floor);
 }
 
-size_t Pool::overflow_limit() {
-  Lock lock(lock_);
-  return budget_.overflow_limit;
-}
-
 void Pool::check_overflow(size_t bytes) {
   if (size_t host = host::total_memory(), most = std::min(host, environment::pinned_limit(host));
       bytes > most)
