@@ -135,7 +135,7 @@ auto Mover::batches_of(const PageList& pages, size_t largest_pages) -> std::vect
   std::vector<Batch> batches;
   size_t size = 0;
   for (const PageAt& page : pages) {
-    size_t most = largest_pages * page.pool->setting().page_rules.largest_page.back();
+    size_t most = largest_pages * page.pool->setting().page_rules.largest_page;
     if (batches.empty() || batches.back().heap != page.heap || size + page.span.size > most)
       batches.push_back({this, page.pool, page.heap}), size = 0;
     size += page.span.size;

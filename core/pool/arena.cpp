@@ -73,12 +73,13 @@ Lane* Arena::lane_held_for(const Range* block, bool ordered, CaptureList open) {
 
 void Arena::put_back(Range* block, Lane& lane) {
   blocks_.remove(block);
+  placement_.note_freed(block->size);
   --block->lane->blocks;
   if (&lane != current_lane_ || !lane.stream) unfenced_ += block->size;
-  if (block->stitched) [[unlikely]]
-    supply_->take_apart(block, lane, fences_.now());
-  else
-    space_.give(block, lane, fences_.now());
+  if (!block->stitched) [[likely]]
+    return space_.give(block, lane, fences_.now());
+  supply_->take_apart(block, lane, fences_.now());
+  has_stitched = true;
 }
 
 void Arena::release_off_card() {
@@ -123,7 +124,7 @@ bool Arena::add_slab(size_t size, SpinLock::Held& lock) {
 size_t Arena::largest_hole(Lane& source) {
   retire_recent();
   size_t largest = 0;
-  for (const Hole& hole : space_.holes(source, {0, kLargestSmall, Reach::kFew}))
+  for (const Hole& hole : space_.holes(source, {kFine, kLargestSmall, Reach::kFew}))
     largest = std::max(largest, hole.size);
   return largest;
 }

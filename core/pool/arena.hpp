@@ -18,6 +18,8 @@ class Arena {
  public:
   Arena(const PoolSetting& setting, BlockTable& blocks, const Fences& fences);
 
+  bool has_stitched = false;  // since the pool last started afresh
+
   Lane& lane_for(StreamKey key) { return key == current_key_ ? *current_lane_ : switch_lane(key); }
   Lane& lane_for(std::shared_ptr<Capture> capture, StreamKey key) {
     return lanes_.of_capture(std::move(capture), key);
@@ -49,6 +51,12 @@ class Arena {
     placement_.note_request(size);
   }
   uint64_t requests() const { return requests_; }
+
+  // Enters it in the block table, until it is put back.
+  void note_placed(Range* block) {
+    blocks_.insert(block);
+    placement_.note_placed(block->size);
+  }
 
   // Each is null if it finds no room. The first takes constant time.
   Range* take_at_hand(size_t size, Lane& source) {

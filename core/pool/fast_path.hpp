@@ -18,6 +18,8 @@ namespace vrampool::core {
 }
 
 [[gnu::always_inline]] inline Range* Pool::serve(Lock& lock, Heap& heap, const Request& request, Lane& lane) {
+  if (heap.arena.has_stitched && budget_.ledger.in_use == 0) [[unlikely]]
+    heap.reclaimer.start_afresh(lane);
   Range* block =
       budget_.owner_may_take(request) ? heap.arena.take_recent(range_size(request), lane) : nullptr;
   if (!block) block = place(lock, heap, request, lane);

@@ -103,7 +103,7 @@ Address Pool::allocate_unusual(Request request) {
   block->made_at = block->used_at = launches_ += !hears_of_launches_;
   block->used_by = 0;
   block->is_left_off_card = false;
-  blocks_.insert(block);
+  heap.arena.note_placed(block);
   if (has_any_away()) [[unlikely]]
     admit(lock, heap, block, request);
   return block;
@@ -166,7 +166,7 @@ std::shared_ptr<void> Pool::take_unordered(size_t size, Owner owner) {
   if (!block) report_shortage(size, owner);
   block->lane = &arena.streamless();
   ++block->lane->blocks;
-  blocks_.insert(block);
+  arena.note_placed(block);
   hand_out(block, owner);
   observers_.tell(&Observer::allocated, event_for(block));
   lock.unlock();

@@ -38,6 +38,13 @@ void Reclaimer::fence_early() {
   arena_.lanes().sweep();
 }
 
+[[gnu::noinline]] void Reclaimer::start_afresh(const Lane& taker) {
+  DeviceScope scope = arena_.enter();
+  note_need();
+  if (arena_.lanes().pending() + arena_.clean().bytes > taker.bytes) settle();
+  arena_.has_stitched = false;
+}
+
 // The driver tells of a destroyed graph from a thread of its own, a moment later.
 void Reclaimer::await_dying_graphs(SpinLock::Held& lock) {
   constexpr int kMostMilliseconds = 20;

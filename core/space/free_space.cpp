@@ -54,7 +54,7 @@ Holes FreeSpace::holes(Lane& lane, Reach reach) {
     found.push_back({{first->start, last->end() - first->start}, first});
   };
   size_t least = std::min(reach.wanted, kPageSize) / 2;
-  for (Zone zone = 0; zone <= reach.coarsest; ++zone) {
+  for (Zone zone = reach.finest; zone <= reach.coarsest; ++zone) {
     found.is_complete &= clean.bins(false, zone).for_largest(least, reach.most, add);
     if (&lane != &clean) found.is_complete &= lane.bins(false, zone).for_largest(least, reach.most, add);
   }
@@ -62,7 +62,7 @@ Holes FreeSpace::holes(Lane& lane, Reach reach) {
   return found;
 }
 
-// The coarsest zone comes first, which leaves the others to the blocks that can use nothing else.
+// The coarse zone comes first, which leaves the fine one to the blocks that can use nothing else.
 Range* FreeSpace::carve_best(const Holes& holes, size_t size, bool page_aligned) {
   auto start_in = [&](const Hole& hole) {
     return page_aligned ? round_up(hole.start, kPageSize) : hole.start;

@@ -11,7 +11,7 @@
 namespace vrampool::core {
 
 struct Lane {
-  Bins& bins(bool small, Zone zone = 0) { return by_class[small ? kZones : zone]; }
+  Bins& bins(bool small, Zone zone = kFine) { return by_class[small ? kZones : zone]; }
 
   uint64_t stream = 0;  // the identity of the stream that may take from it at once, if there is one
   size_t bytes = 0;
@@ -46,6 +46,7 @@ struct Reach {
   Zone coarsest;
   size_t wanted;  // scraps that are of no use to such a block, and have no page, may be left out
   size_t most;    // ranges, for each lane and zone
+  Zone finest = kSpare;
 };
 
 class FreeSpace {
@@ -99,7 +100,7 @@ class FreeSpace {
   template <class Attempt>
   Range* search(Lane& lane, Reach reach, Attempt attempt) {
     for (size_t count = Reach::kFew;; count *= 4) {
-      Holes found = holes(lane, {reach.coarsest, reach.wanted, std::min(count, reach.most)});
+      Holes found = holes(lane, {reach.coarsest, reach.wanted, std::min(count, reach.most), reach.finest});
       if (Range* range = attempt(found); range || found.is_complete || count >= reach.most) return range;
     }
   }

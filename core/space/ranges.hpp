@@ -21,9 +21,10 @@ using Epoch = uint64_t;
 constexpr size_t kAlignment = 512;
 // The smallest page. Every page's size and address is a multiple of it.
 constexpr size_t kPageSize = 4 * kMiB;
-// A part of the pool's addresses. Each has larger pages than the one before, and takes only larger blocks.
+// A part of the pool's addresses. The coarse one has large pages, for large blocks. The spare one has a few
+// small pages, for requests that would otherwise grow the pool.
 using Zone = uint8_t;
-constexpr Zone kZones = 3, kCoarsestZone = kZones - 1;
+constexpr Zone kSpare = 0, kFine = 1, kCoarse = 2, kZones = 3;
 // Requests up to this share pages of their own, so that they can't pin the pages of large blocks.
 constexpr size_t kLargestSmall = kMiB;
 // 32 rows of 32 bins reach this far.
@@ -84,7 +85,7 @@ struct Range {
   uint16_t bin = 0;
   State state = State::carved;
   uint8_t owner = 0;
-  Zone zone = 0;
+  Zone zone = kFine;
   bool small = false;
   bool stitched = false;
   bool subdivided = false;

@@ -8,11 +8,10 @@
 namespace vrampool::core {
 
 // Visits free stretches of up to `size` bytes, each from its earliest start for which `visit` is true. A few
-// seams for each hole bound the time, however many aliases there are. The last aliases used come first, so
-// that a loop finds its own among any number.
+// seams for each hole bound the time, however many aliases there are.
 template <class Visit>
 void Aliases::for_each_stretch(const Holes& holes, size_t size, Visit visit) {
-  constexpr size_t kRecent = 2, kSeamsPerHole = 6;
+  constexpr size_t kSeamsPerHole = 6;
   auto look_from = [&](Entry alias, size_t first) {
     const std::vector<Piece>& pieces = alias->pieces;
     if (first > 0 && pieces[first - 1].end() == pieces[first].start) {
@@ -24,9 +23,6 @@ void Aliases::for_each_stretch(const Holes& holes, size_t size, Visit visit) {
       if (Stretch stretch = stretch_from(alias, first, holes, size); stretch.size == 0 || visit(stretch))
         return;
   };
-  Entry recent = idle_.end();
-  for (size_t count = 0; count < kRecent && recent != idle_.begin(); ++count)
-    for (size_t first = (--recent)->pieces.size(); first-- > 0;) look_from(recent, first);
 
   size_t left = kSeamsPerHole * std::max(holes.size(), Reach::kFew);
   for (const Hole& hole : holes)
@@ -110,7 +106,6 @@ Range* Aliases::stitch(const Holes& holes, size_t size, const std::optional<Stre
   Scraps scraps(pages_, holes, parts);
   size_t missing = size - (tail ? tail->size : 0);
   if (tail && scraps.capacity() < missing) return stitch(holes, size, std::nullopt);
-  if (budget_.is_overdrawn()) scraps.prefer_whole_pages(missing);
   std::vector<Span> runs;
   size_t mapped = 0;
   for (Span part : scraps.pick(pages_, missing)) {
@@ -154,13 +149,14 @@ void Aliases::extend(Entry alias, std::span<const Span> runs) {
     alias->seams.push_back(seams_.emplace(run->end(), seam));
   }
 
-  budget_.note_mapped(pages_.map(alias->addresses.start + alias->filled, runs));
+  size_t mappings = pages_.map(alias->addresses.start + alias->filled, runs);
+  alias->mappings += mappings;
+  mappings_ += mappings;
+  if (alias->list == &held_) held_mappings_ += mappings;
   ++stitches_;
   for (Span run : runs) {
     alias->pieces.push_back({run, alias->addresses.start + alias->filled, stitches_});
     alias->filled += run.size;
-    cached_bytes_ += run.size;
-    if (alias->list == &held_) held_bytes_ += run.size;
   }
 }
 
@@ -178,8 +174,8 @@ Range* Aliases::assemble(Entry alias, Span bytes, std::span<const Span> parts, c
 }
 
 void Aliases::move(Entry alias, std::list<Alias>& list) {
-  if (alias->list == &held_) held_bytes_ -= alias->filled;
-  if (&list == &held_) held_bytes_ += alias->filled;
+  if (alias->list == &held_) held_mappings_ -= alias->mappings;
+  if (&list == &held_) held_mappings_ += alias->mappings;
   list.splice(list.end(), *std::exchange(alias->list, &list), alias);
 }
 
@@ -228,7 +224,7 @@ void Aliases::drop(Entry alias) {
   for_each_mapped(alias->pieces, [&](Span mapped) { pages_.chores.unmap(mapped.start, mapped.size); });
   pages_.chores.free_addresses(alias->addresses.start, alias->addresses.size);
   move(alias, idle_);
-  cached_bytes_ -= alias->filled;
+  mappings_ -= alias->mappings;
   for (Seams::iterator seam : alias->seams) seams_.erase(seam);
   by_address_.erase(alias->addresses.start);
   idle_.erase(alias);

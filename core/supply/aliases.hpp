@@ -6,14 +6,13 @@
 #include <map>
 
 #include "supply/pages.hpp"
-#include "supply/stitch_budget.hpp"
 
 namespace vrampool::core {
 
 class Aliases {
  public:
-  Aliases(CountedDriver& driver, FreeSpace& space, Pages& pages, StitchBudget& budget)
-      : driver_(driver), space_(space), pages_(pages), budget_(budget) {}
+  Aliases(CountedDriver& driver, FreeSpace& space, Pages& pages)
+      : driver_(driver), space_(space), pages_(pages) {}
 
   // A block on a stretch of a cached alias whose bytes all lie in these holes, or null.
   Range* reuse(const Holes& holes, size_t size);
@@ -22,9 +21,9 @@ class Aliases {
   // Gives a stitched block's parts to a lane.
   void take_apart(Range* block, Lane& lane, Epoch now);
 
-  bool wants_tidying() const { return was_refused_ || cached_bytes_ > kCachedPerByte * pool_bytes(); }
-  // Whether the aliases that no graph holds map more than so many times the pool.
-  bool exceeds(size_t pools) const { return cached_bytes_ - held_bytes_ > pools * pool_bytes(); }
+  bool wants_tidying() const { return was_refused_ || mappings_ > most_mappings(); }
+  // Aliases can't be dropped before the work on every stream has finished, so they may pile up.
+  bool is_clogged() const { return mappings_ - held_mappings_ > kClogged * most_mappings(); }
   // The driver is out of mappings or addresses, so the next eviction drops every idle alias.
   void note_refusal() { was_refused_ = true; }
   // Drops the least recently used aliases that no block and no unfinished work can touch, until the rest fit.
@@ -56,9 +55,9 @@ class Aliases {
   Address home_of(Address address) const;
 
  private:
-  // A multiple of the pool, because fixed byte bounds suit only one scale of program. With half this cache,
-  // loops over several streams evict aliases that they need again, and never settle.
-  static constexpr size_t kCachedPerByte = 8;
+  // With half this cache, loops with changing shapes evict aliases that they need again, and never settle.
+  static constexpr size_t kMappingsPerPage = 4, kSpareMappings = 16384;
+  static constexpr size_t kClogged = 4;
   // Addresses that a new alias keeps, in multiples of its first block.
   static constexpr size_t kRoomToExtend = 4;
 
@@ -82,7 +81,7 @@ class Aliases {
   using Seams = std::multimap<Address, Seam>;
   struct Alias {
     Span addresses{};
-    size_t filled = 0;
+    size_t filled = 0, mappings = 0;
     std::vector<Piece> pieces;  // in order, less those that were forgotten
     std::vector<Seams::iterator> seams;
     size_t blocks = 0;
@@ -110,17 +109,16 @@ class Aliases {
   template <class Visit>
   void for_each_mapped(const std::vector<Piece>& pieces, Visit visit) const;
   size_t count_mapped(const std::vector<Piece>& pieces) const;
-  size_t pool_bytes() const { return pages_.bytes().on_card + pages_.bytes().overflow; }
+  size_t most_mappings() const { return kMappingsPerPage * pages_.table().size() + kSpareMappings; }
 
   CountedDriver& driver_;
   FreeSpace& space_;
   Pages& pages_;
-  StitchBudget& budget_;
   // An alias is held if a graph may know its addresses, or else busy if it has blocks. Longest idle first.
   std::list<Alias> idle_, busy_, held_;
   std::map<Address, Entry> by_address_;
   Seams seams_;
-  size_t cached_bytes_ = 0, held_bytes_ = 0;
+  size_t mappings_ = 0, held_mappings_ = 0;
   uint64_t stitches_ = 0;
   bool was_refused_ = false;
 };

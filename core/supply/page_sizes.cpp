@@ -2,37 +2,37 @@
 
 namespace vrampool::core {
 
-Cut PageSizes::cut(Zone zone, size_t block, size_t reserved, size_t ceiling) const {
-  size_t page = std::max(block / rules_.pages_per_block, (reserved + block) / rules_.pages_per_pool);
-  if (streak_ >= kLoading) page = std::max(page, (reserved + block) / rules_.pages_in_a_hurry);
-  if (has_habit()) page = std::max(page, last_peak_ / rules_.pages_in_a_hurry);
-  page = std::min(page, ceiling / rules_.pages_per_ceiling);
-  page = std::clamp(round_down(page + kPageSize / 2, kPageSize), kPageSize, rules_.largest_page[zone]);
-  return {page, !has_habit() && block % kPageSize != 0};
-}
+Cut PageSizes::cut(size_t block, size_t reserved, size_t ceiling, size_t overflow,
+                   bool has_given_up_stitching) const {
+  auto page_of = [&](size_t wanted) {
+    return std::clamp(round_down(std::min(wanted, ceiling / rules_.pages_per_ceiling), kPageSize), kPageSize,
+                      rules_.largest_page);
+  };
+  size_t pool = reserved + block, hurried = pool / rules_.pages_in_a_hurry;
 
-Cut PageSizes::standard_cut(Zone zone, size_t block, size_t reserved, size_t ceiling) const {
-  size_t page = std::min((reserved + block) / rules_.pages_in_a_hurry, ceiling / rules_.pages_per_ceiling);
-  return {std::bit_floor(std::clamp(page, kPageSize, rules_.largest_page[zone])), false, true};
-}
+  // A page in host memory serves only one of its own size, and is slow to make. Such pages waste more, so the
+  // overflow must have room for that. Blocks that share a page move together, so they are not the largest.
+  constexpr size_t kLeastPagesInOverflow = 32;
+  size_t standard = std::bit_floor(page_of(std::min(hurried, rules_.largest_page / 2)));
+  if (overflow >= kLeastPagesInOverflow * standard) return {standard, standard, true};
 
-size_t PageSizes::step(Cut cut, size_t reserved) const {
-  if (cut.is_standard) return cut.largest;
-  if (!has_habit() || reserved >= last_peak_) return kPageSize;
-  size_t regrown = reserved - std::min(reserved, last_trough_);
-  return std::clamp(round_down(regrown / 2, kPageSize), kPageSize, cut.largest);
+  if (trims_in_a_row_ >= kTrimming && requested_ <= most_requested_) {
+    size_t page = page_of(std::max(hurried, before_trim_ / rules_.pages_in_a_hurry));
+    return {page, pool + page <= before_trim_ ? page : kPageSize};
+  }
+  bool is_in_a_hurry = block >= reserved || growths_in_a_row_ >= kLoading || has_given_up_stitching;
+  return {page_of((is_in_a_hurry ? hurried : pool / rules_.pages_per_pool) + kPageSize / 2)};
 }
 
 void PageSizes::note_trim(size_t before, size_t after) {
   // Beside so much work, growing again costs little.
   constexpr size_t kRequestedPerByteTrimmed = 64;
-  streak_ = 0;
-  // An empty pool has nothing left of the program that had the habit.
-  if (before == 0 || requested_ > most_requested_) trims_ = 0;
+  growths_in_a_row_ = 0;
+  // An empty pool has nothing left of the program that kept trimming.
+  if (before == 0 || requested_ > most_requested_) trims_in_a_row_ = 0;
   if (before - after < rules_.least_trim) return;
-  trims_ = std::min(trims_ + 1, kHabit);
-  last_peak_ = before;
-  last_trough_ = after;
+  ++trims_in_a_row_;
+  before_trim_ = before;
   requested_ = 0;
   most_requested_ = kRequestedPerByteTrimmed * (before - after);
 }

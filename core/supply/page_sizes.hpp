@@ -1,5 +1,6 @@
 // Chooses the sizes of new pages. A page costs the driver the same at any size, so large ones are fast. But a
-// live block pins every page that it touches, and some ten pages are partly free at a program's peak.
+// live block pins every page that it touches, and some ten to twenty pages are partly free at a program's
+// peak.
 #pragma once
 
 #include <algorithm>
@@ -10,13 +11,10 @@ namespace vrampool::core {
 
 // Only tests change these, to reach every kind of page on a small device.
 struct PageRules {
-  std::array<size_t, kZones> least_block{0, 16 * kMiB, 4096 * kMiB};
-  std::array<size_t, kZones> largest_page{kPageSize, 32 * kMiB, 64 * kMiB};
-  // A page is at most such a share of its block or of the pool, whichever is more. That keeps the waste at a
-  // peak near 1%, at any scale.
-  size_t pages_per_block = 32, pages_per_pool = 384;
-  // A program that is only loading, or that trims again and again, has this many in place of the pool's.
-  size_t pages_in_a_hurry = 64;
+  size_t least_coarse_block = 16 * kMiB, largest_page = 64 * kMiB;
+  // A page is such a share of the pool, which keeps the waste at a peak under 1% at any scale. Growth that is
+  // unlikely to leave holes, or that a program does often, is in a hurry.
+  size_t pages_per_pool = 384, pages_in_a_hurry = 64;
   // Under a limit, or on a small card, a partly free page costs more than time.
   size_t pages_per_ceiling = 256;
   size_t least_trim = 128 * kMiB;  // to count as giving memory back
@@ -25,8 +23,13 @@ struct PageRules {
 // How to cut one growth into pages.
 struct Cut {
   size_t largest = kPageSize;
-  bool ends_small = false;   // the last page is a smallest one, since the next block will share it
+  size_t step = kPageSize;   // what the growth is rounded up to
   bool is_standard = false;  // each page is a power of two
+
+  Zone zone() const { return largest > kPageSize ? kCoarse : kFine; }
+  size_t round(size_t bytes, size_t most) const {
+    return round_up(bytes, step) <= most ? round_up(bytes, step) : bytes;
+  }
 };
 
 class PageSizes {
@@ -34,39 +37,25 @@ class PageSizes {
   explicit PageSizes(const PageRules& rules) : rules_(rules) {}
 
   // The coarsest zone whose pages such a block may pin.
-  Zone zone_for(size_t block) const {
-    return (block >= rules_.least_block[1]) + (block >= rules_.least_block[2]);
-  }
-  // The finest that has such pages.
-  Zone zone_of(size_t page) const {
-    return (page > rules_.largest_page[0]) + (page > rules_.largest_page[1]);
-  }
-  size_t largest_page() const { return rules_.largest_page.back(); }
-  // `ceiling`: the most that the pool could ever hold.
-  Cut cut(Zone zone, size_t block, size_t reserved, size_t ceiling) const;
-  // For a pool that may overflow. A page in host memory serves only one of its own size, and is slow to make.
-  Cut standard_cut(Zone zone, size_t block, size_t reserved, size_t ceiling) const;
-  // What growth is rounded up to. It is more than a smallest page only for such a pool, or memory that is
-  // coming back.
-  size_t step(Cut cut, size_t reserved) const;
+  Zone zone_for(size_t block) const { return block >= rules_.least_coarse_block ? kCoarse : kFine; }
+  size_t largest_page() const { return rules_.largest_page; }
+  // `ceiling`: the most that the pool could ever hold. `overflow`: how much may lie in host memory.
+  Cut cut(size_t block, size_t reserved, size_t ceiling, size_t overflow, bool has_given_up_stitching) const;
 
-  // A block that may have large pages was placed, with or without growth.
-  void note_placement(bool grew) {
-    streak_ = grew ? std::min(streak_ + 1, 2 * kLoading) : std::max(streak_ - 2, 0);
-  }
+  void note_coarse_block(bool grew) { growths_in_a_row_ = grew ? growths_in_a_row_ + 1 : 0; }
   void note_request(size_t block) { requested_ += block; }
   void note_trim(size_t before, size_t after);
 
  private:
-  static constexpr int kLoading = 24, kHabit = 3;
-
-  bool has_habit() const { return trims_ == kHabit && requested_ <= most_requested_; }
+  // So many blocks that each grow the pool are weights being loaded, which leave no holes.
+  static constexpr size_t kLoading = 12;
+  // After so many trims, each soon after the last, new pages will soon go back too.
+  static constexpr size_t kTrimming = 3;
 
   const PageRules rules_;
-  int streak_ = 0;  // of blocks that grew the pool
-  int trims_ = 0;   // in a row, each soon after the one before
-  size_t last_peak_ = 0, last_trough_ = 0;
-  // Bytes since the last of those trims, and how many end the habit.
+  size_t growths_in_a_row_ = 0, trims_in_a_row_ = 0;
+  size_t before_trim_ = 0;
+  // Bytes since the last of those trims, and how many end the row.
   uint64_t requested_ = 0, most_requested_ = 0;
 };
 

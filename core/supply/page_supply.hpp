@@ -17,7 +17,7 @@ class PageSupply final : public Supply {
   size_t overflow() const override { return pages_.bytes().overflow; }
   Range* reuse(const Need& need) override;
   Range* obtain(const Need& need) override;
-  bool grow(size_t bytes, size_t room) override { return grow(round_up(bytes, kPageSize), room, 0, {}); }
+  bool grow(size_t bytes, size_t room) override { return grow(round_up(bytes, kPageSize), room, kFine, {}); }
   void shrink(size_t target, size_t floor) override;
   void take_apart(Range* block, Lane& lane, Epoch now) override { aliases_.take_apart(block, lane, now); }
   bool wants_tidying() const override { return aliases_.wants_tidying(); }
@@ -42,11 +42,9 @@ class PageSupply final : public Supply {
   Range* reuse(const Need& need, Reach reach);
   Range* obtain(const Need& need, Reach reach);
   size_t shortfall_of(const Need& need, const Holes& holes) const;
-  bool has_coarser_memory(const Need& need);
-  bool may_grow_beside(const Need& need, size_t bytes);
+  bool has_coarse_memory(Lane& lane);
   bool remake(const Need& need, size_t bytes);
-  Cut cut_for(const Need& need, Zone zone) const;
-  Zone growth_zone(const Need& need) const;
+  Cut cut_for(const Need& need) const;
   std::optional<Pages::Growth> plan(const Need& need, const Holes& holes);
   Range* grow_in_place(const Need& need, Pages::Growth growth);
   Range* stitch(const Need& need, Reach reach, size_t shortfall);
@@ -57,9 +55,7 @@ class PageSupply final : public Supply {
   CountedDriver& driver_;
   FreeSpace& space_;
   Pages pages_;
-  StitchBudget budget_;
-  Aliases aliases_{driver_, space_, pages_, budget_};
-  size_t grown_beside_ = 0;  // free pages that were too large, since the last trim
+  Aliases aliases_{driver_, space_, pages_};
 };
 
 }  // namespace vrampool::core

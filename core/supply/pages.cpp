@@ -5,18 +5,19 @@
 
 namespace vrampool::core {
 
-// The finest zone can serve every block, so it alone has addresses for the whole card on any machine.
+// The fine zone can serve every block, so it alone has addresses for the whole card on any machine.
 Pages::Pages(CountedDriver& driver, FreeSpace& space, int device)
     : chores(driver), driver_(driver), space_(space), readers_{device} {
   size_t size = driver.uncounted().plan_pages(device, kPageSize).addresses;
   capacity_ = std::min(size, round_up(driver.uncounted().total_memory(device), kPageSize));
-  size_t coarsest = round_down((size - capacity_) / 3, kPageSize);
-  std::array<size_t, kZones> sizes{capacity_, size - capacity_ - coarsest, coarsest};
+  size_t spare = round_down((size - capacity_) / 8, kPageSize);
+  std::array<size_t, kZones> sizes{spare, capacity_, size - capacity_ - spare};
   space.store.prepare(kZones);
   homes_.reserve(1);
   Address start =
       homes_.emplace_back(Span{driver.uncounted().reserve_addresses(size, kPageSize), size}).start;
-  for (Zone zone = 0; zone < kZones && sizes[zone] > 0; start += sizes[zone++]) {
+  for (Zone zone = 0; zone < kZones; start += sizes[zone++]) {
+    if (sizes[zone] == 0) continue;
     Range* gap = space.store.make(start, sizes[zone]);
     gap->zone = zone;
     space.give(gap, unmapped_, 0);
@@ -81,8 +82,8 @@ std::vector<Pages::Growth> Pages::plan_anywhere(size_t size, Zone zone) {
     size -= growths.back().size;
   };
   // Every gap has room for a page.
-  for (int finer = zone; finer >= 0; --finer)
-    gaps(static_cast<Zone>(finer)).for_largest(0, size / kPageSize, fill);
+  gaps(zone).for_largest(0, size / kPageSize, fill);
+  if (zone != kFine) gaps(kFine).for_largest(0, size / kPageSize, fill);
   if (size == 0) return growths;
   // Pages that are off the card take up addresses too.
   if (bytes_.off_card() == 0 && wanted <= capacity_ - bytes_.on_card) return {};
@@ -104,8 +105,7 @@ void Pages::grow(std::span<const Growth> growths, Cut cut, bool are_blank) {
   std::vector<Image> places;
   for (auto [gap, size] : growths) {
     places.push_back({gap->start, {gap->start, size}});
-    size_t largest = gap->zone == 0 ? kPageSize : cut.largest;
-    if (cut.ends_small) fresh[gap->start + (size -= kPageSize)] = {.size = kPageSize, .is_asleep = are_blank};
+    size_t largest = gap->zone == kCoarse ? cut.largest : kPageSize;
     while (size > 0) {
       // Else of nearly one size, since the largest decide what a block pins.
       size_t page = cut.is_standard ? std::min(largest, size & -size)
@@ -138,7 +138,7 @@ void Pages::map_all(Table& fresh, std::span<const Image> places) {
 }
 
 Holes Pages::highest_clean(size_t bytes, Zone finest, size_t most_holes) const {
-  Holes holes = space_.holes(space_.clean, {kCoarsestZone, kPageSize, most_holes}), chosen;
+  Holes holes = space_.holes(space_.clean, {kCoarse, kPageSize, most_holes}), chosen;
   for (auto hole = holes.rbegin(); bytes > 0 && hole != holes.rend() && hole->first->zone >= finest; ++hole) {
     Span whole = covered_by(*hole);
     if (whole.size == 0) continue;

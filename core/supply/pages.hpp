@@ -51,7 +51,7 @@ class Pages {
 
   // The least growth in a zone that makes a hole of this size, counting the free bytes before a gap.
   std::optional<Growth> plan(size_t size, Zone zone, Lane& lane, const Holes& holes);
-  // Wherever there is room, in this zone or else in finer ones. Empty if there is too little.
+  // Wherever there is room, in this zone or else in the fine one. Empty if there is too little.
   std::vector<Growth> plan_anywhere(size_t size, Zone zone);
   // Adds clean pages, all or none. Blank ones are asleep.
   void grow(std::span<const Growth> growths, Cut cut, bool are_blank = false);

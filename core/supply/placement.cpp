@@ -4,7 +4,9 @@ namespace vrampool::core {
 
 void Placement::note_trim(size_t before, size_t after) {
   high_water_ = std::min(high_water_, after);
+  fine_high_water_ = std::min(fine_high_water_, after);
   sizes_.note_trim(before, after);
+  if (after < before) budget_.forgive();
 }
 
 Range* Placement::take_at_hand(size_t size, Lane& source) {
@@ -17,14 +19,19 @@ Range* Placement::take_at_hand(size_t size, Lane& source) {
       if (Range* page = page_at_hand(*lane)) return space_.open_small_page(page, size);
     return nullptr;
   }
-  // The coarsest zone first, which leaves the others to the blocks that can use nothing else. The closer fit
-  // leaves less to stitch later.
-  for (Zone zone = sizes_.zone_for(size);; --zone) {
-    Range *range = source.bins(false, zone).find(size), *clean = space_.clean.bins(false, zone).find(size);
-    if (clean && (!range || clean->size < range->size)) range = clean;
-    if (range && zone > 0) sizes_.note_placement(false);
-    if (range || zone == 0) return range ? space_.take(range, size) : nullptr;
-  }
+  // The coarse zone first, which leaves the fine one to the blocks that can use nothing else. Those of a page
+  // or more fill its scraps, which would be wasted.
+  Range* range = size >= kPageSize ? closest_fit(size, source, kCoarse) : nullptr;
+  if (range && sizes_.zone_for(size) == kCoarse) sizes_.note_coarse_block(false);
+  if (range && sizes_.zone_for(size) < sizes_.zone_for(range->size)) range = nullptr;
+  if (!range) range = closest_fit(size, source, kFine);
+  return range ? space_.take(range, size) : nullptr;
+}
+
+// The closer fit leaves less to stitch later.
+Range* Placement::closest_fit(size_t size, Lane& source, Zone zone) {
+  Range *own = source.bins(false, zone).find(size), *clean = space_.clean.bins(false, zone).find(size);
+  return clean && (!own || clean->size < own->size) ? clean : own;
 }
 
 Range* Placement::page_at_hand(Lane& lane) {
@@ -45,18 +52,21 @@ Range* Placement::take_from_supply(Supply& supply, size_t size, Lane& source, si
             .for_small_blocks = small,
             .lane = source,
             .sizes = sizes_,
+            .budget = budget_,
             .zone = sizes_.zone_for(size),
             .means = means,
             .room = 0,
             .high_water = std::max(high_water_, wanted),
             .is_peak = wanted > high_water_,
-            .bytes_requested = bytes_requested_};
+            .is_fine_peak = fine_in_use_ + size > fine_high_water_,
+            .is_settled = requested_since_peak_ >= reserved};
   Range* range = supply.reuse(need);
   if (!range && means.room) {
     need.room = means.room();
     range = supply.obtain(need);
   }
-  if (range && need.zone > 0) sizes_.note_placement(supply.reserved() > reserved);
+  if (range && need.zone == kCoarse) sizes_.note_coarse_block(supply.reserved() > reserved);
+  if (range && need.is_peak) requested_since_peak_ = 0;
   if (range) high_water_ = need.high_water;
   return range && small ? space_.open_small_page(range, size) : range;
 }

@@ -11,8 +11,16 @@ class Placement {
       : space_(space), maps_pages_(maps_pages), sizes_(rules) {}
 
   void note_request(size_t size) {
-    bytes_requested_ += size;
+    if (size <= kLargestSmall) return;
+    requested_since_peak_ += size;
     sizes_.note_request(size);
+    budget_.note_request(size);
+  }
+  void note_placed(size_t size) {
+    if (sizes_.zone_for(size) == kFine) fine_high_water_ = std::max(fine_high_water_, fine_in_use_ += size);
+  }
+  void note_freed(size_t size) {
+    if (sizes_.zone_for(size) == kFine) fine_in_use_ -= size;
   }
   void note_trim(size_t before, size_t after);
 
@@ -23,12 +31,15 @@ class Placement {
 
  private:
   Range* page_at_hand(Lane& lane);
+  Range* closest_fit(size_t size, Lane& source, Zone zone);
 
   FreeSpace& space_;
   const bool& maps_pages_;  // which the device's probe may withdraw
   PageSizes sizes_;
-  uint64_t bytes_requested_ = 0;
+  StitchBudget budget_;
   size_t high_water_ = 0;  // of bytes in use, since the last trim
+  uint64_t requested_since_peak_ = 0;
+  size_t fine_in_use_ = 0, fine_high_water_ = 0;
 };
 
 }  // namespace vrampool::core

@@ -13,10 +13,6 @@ class Scraps {
 
   // The largest block that they make.
   size_t capacity() const { return whole_bytes_ + opening_.size + closing_.size; }
-  // Partial pages save memory, but an alias that ends in one is seldom free to be extended.
-  void prefer_whole_pages(size_t size) {
-    if (whole_bytes_ >= size) opening_ = closing_ = {};
-  }
   // In order. There must be the capacity.
   std::vector<Span> pick(const Pages& pages, size_t size);
 

@@ -16,7 +16,7 @@ class SlabSupply final : public Supply {
 
   size_t reserved() const override { return reserved_; }
   Range* reuse(const Need& need) override {
-    return space_.search(need.lane, {0, need.size, Reach::kAll},
+    return space_.search(need.lane, {kFine, need.size, Reach::kAll},
                          [&](const Holes& holes) { return space_.carve_best(holes, need.size); });
   }
   Range* obtain(const Need& need) override;

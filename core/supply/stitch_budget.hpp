@@ -1,7 +1,6 @@
-// Weighs stitching against growing. Stitching saves memory, but is worth its time only if the aliases are
-// used again. So each page that it maps is a debt, which the program's requests pay off. Sizes that never
-// repeat soon pass the credit. From then on the pool pays by growing, a little at a time, until it seldom
-// stitches.
+// Weighs stitching against growing. Stitching saves memory, but costs a driver call for each page. So each
+// call is a debt, which requests pay off by their size, a measure of the work that the program does
+// meanwhile. A pool that owes more than its credit grows instead, until it seldom has to stitch.
 #pragma once
 
 #include <algorithm>
@@ -13,35 +12,38 @@ namespace vrampool::core {
 
 class StitchBudget {
  public:
-  void note_mapped(size_t pages) { debt_ += pages * kPageSize; }
-  void update(uint64_t bytes_requested_so_far, size_t reserved) {
-    uint64_t requested = bytes_requested_so_far - std::exchange(bytes_requested_, bytes_requested_so_far);
-    pay(requested / (is_overdrawn_ ? kRequestedPerByteOverdrawn : kRequestedPerByte));
-    credit_ = std::max(kLeastCredit, kCreditPerByte * reserved);
-    is_overdrawn_ |= debt_ > credit_;
+  void note_request(size_t size) {
+    constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
+    size_t& earlier = recent_sizes_[size * kGoldenRatio >> (64 - kRecentBits)];
+    bool is_repeat = std::exchange(earlier, size) == size;
+    if (is_repeat) repeated_ += size;
+    pay(is_repeat ? size : size / kNewSizesPerRepeat);
   }
-  bool is_overdrawn() const { return is_overdrawn_; }
-  bool prefers_growing(size_t bytes) const { return debt_ > credit_ + kPaidPerByteGrown * bytes; }
-  void note_growth(size_t bytes) { pay(kPaidPerByteGrown * bytes); }
+  void note_calls(uint64_t calls) { debt_ += calls * kBytesPerCall; }
+  // Growth is no cure for a small debt, if it wastes much.
+  bool is_overdrawn(size_t reserved, size_t waste = 0) const {
+    size_t earned = std::min(repeated_, kCreditInPools * reserved);
+    return debt_ > kFirstCredit + worth_of(earned + waste);
+  }
+  void note_waste(size_t waste) { pay(worth_of(waste)); }
   // Whoever trims wants a lean pool, and a smaller one could not pay an old debt.
-  void forgive() { pay(debt_); }
+  void forgive() { debt_ = 0; }
 
  private:
-  // Loops over several streams run up twice their pool before their aliases serve again.
-  static constexpr uint64_t kCreditPerByte = 3;
-  static constexpr uint64_t kLeastCredit = 1024 * kPageSize;  // some 30 ms
-  // The first lets stitching take about as long as writing each block once.
-  static constexpr uint64_t kRequestedPerByte = 32, kRequestedPerByteOverdrawn = 256;
-  static constexpr uint64_t kPaidPerByteGrown = 3;
+  // A call takes about as long as writing so much and reading it back.
+  static constexpr uint64_t kBytesPerCall = 64 * kMiB;
+  // An alias serves again only if sizes repeat, so new ones earn no credit and pay little.
+  static constexpr uint64_t kNewSizesPerRepeat = 32, kFirstCredit = 64 * kBytesPerCall;
+  static constexpr int kRecentBits = 4;
+  // Loops with changing shapes map up to half as much before their aliases serve again.
+  static constexpr uint64_t kCreditInPools = 6;
 
-  void pay(uint64_t amount) {
-    debt_ -= std::min(debt_, amount);
-    is_overdrawn_ &= debt_ > 0;
-  }
+  // What it would cost to map so much in the smallest pages.
+  static uint64_t worth_of(size_t bytes) { return bytes / kPageSize * kBytesPerCall; }
+  void pay(uint64_t amount) { debt_ -= std::min(debt_, amount); }
 
-  uint64_t debt_ = 0, credit_ = 0;  // in bytes, with a page of any size counted as a smallest one
-  uint64_t bytes_requested_ = 0;
-  bool is_overdrawn_ = false;
+  uint64_t debt_ = 0, repeated_ = 0;
+  std::array<size_t, 1 << kRecentBits> recent_sizes_{};
 };
 
 }  // namespace vrampool::core

@@ -4,6 +4,7 @@
 #include "driver/driver.hpp"
 #include "space/free_space.hpp"
 #include "supply/page_sizes.hpp"
+#include "supply/stitch_budget.hpp"
 
 namespace vrampool::core {
 
@@ -22,12 +23,14 @@ struct Need {
   bool for_small_blocks;  // a page of them
   Lane& lane;             // taken from, beside the clean lane
   const PageSizes& sizes;
+  StitchBudget& budget;
   Zone zone;  // the coarsest whose pages the block should pin
   const Means& means;
   size_t room;
-  size_t high_water;         // of bytes in use, with this block
-  bool is_peak;              // this block raises that
-  uint64_t bytes_requested;  // so far
+  size_t high_water;  // of bytes in use, with this block
+  bool is_peak;       // this block raises that
+  bool is_fine_peak;  // or the same for the blocks of the fine zone
+  bool is_settled;    // as much as the pool holds has been asked for since the last peak
 };
 
 // A page as another process would map it.

@@ -18,15 +18,10 @@ UNITS = [
     ["order", "observe"],
 ]
 SEEDS = 40
-# By the model's own rules, pages of up to 8 and 20 MiB stand for those of up to 32 and 64 MiB.
+# By the model's own rules, pages of up to 20 MiB stand for those of up to 64 MiB.
 EVERY_PAGE = {
     *(f"a page of {size} MiB" for size in range(4, 24, 4)),
-    *(
-        f"a {page} page remade for a {block} block"
-        for page in ("large", "huge")
-        for block in ("small", "medium")
-    ),
-    "a huge page remade for a large block",
+    *(f"a large page remade for a {block} block" for block in ("small", "medium")),
 }
 
 # The file, the check, what takes its place, and how the model then complains. All are built in, and a

@@ -5,7 +5,8 @@ import functools
 import pytest
 from support.traces import PEAK_LIVE, TRACES, figures
 
-# With only pages of 4 MiB, the first passes take this many in all.
+NAMES = sorted(path.name.removesuffix(".csv.gz") for path in TRACES.glob("*.csv.gz"))
+# With only pages of 4 MiB, the first passes of those in PEAK_LIVE take this many in all.
 CALLS_ON_SMALLEST_PAGES = 70_505
 
 
@@ -14,20 +15,20 @@ def in_four_passes(name):
     return figures(TRACES / f"{name}.csv.gz", "--passes", 4)
 
 
-@pytest.mark.parametrize("name", PEAK_LIVE)
-def test_peak_reserved_is_within_two_percent_of_peak_live(name):
+@pytest.mark.parametrize("name", NAMES)
+def test_the_pool_holds_barely_more_than_is_live(name):
     result = in_four_passes(name)
-    assert result["peak_live"] == PEAK_LIVE[name]
-    assert 1 <= result["peak_reserved"] / PEAK_LIVE[name] <= 1.02
+    assert 1 <= result["peak_reserved"] / result["peak_live"] <= 1.015
 
 
 @pytest.mark.parametrize("name", PEAK_LIVE)
 def test_finishes_under_a_limit_two_percent_above_peak_live(name):
     limit = PEAK_LIVE[name] * 102 // 100
-    assert figures(TRACES / f"{name}.csv.gz", "--limit", limit)["peak_reserved"] <= limit
+    result = figures(TRACES / f"{name}.csv.gz", "--limit", limit)
+    assert PEAK_LIVE[name] == result["peak_live"] <= result["peak_reserved"] <= limit
 
 
-@pytest.mark.parametrize("name", PEAK_LIVE)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_last_of_four_passes_makes_no_driver_call(name):
     first, _, _, last = in_four_passes(name)["driver_calls"]
     assert first > 0

@@ -14,12 +14,11 @@ inline void require(bool condition, const std::string& otherwise) {
   if (!condition) throw std::logic_error(otherwise);
 }
 
-// With these, blocks of a few pages reach every zone, and a few trims make a habit.
-constexpr PageRules kSmallRules{.least_block = {0, 8 * kMiB, 20 * kMiB},
-                                .largest_page = {kPageSize, 8 * kMiB, 20 * kMiB},
-                                .pages_per_block = 1,
+// With these, blocks of a few pages reach both zones, and a few trims count.
+constexpr PageRules kSmallRules{.least_coarse_block = 8 * kMiB,
+                                .largest_page = 20 * kMiB,
                                 .pages_per_pool = 16,
-                                .pages_in_a_hurry = 4,
+                                .pages_in_a_hurry = 2,
                                 .pages_per_ceiling = 4,
                                 .least_trim = 8 * kMiB};
 
@@ -57,13 +56,9 @@ class NamedPages {
 
   // Pages that go while a request is served are remade.
   void note_remakes(size_t told_before, size_t block) {
-    std::string kind = block <= kLargestSmall               ? "small"
-                       : block < kSmallRules.least_block[1] ? "medium"
-                                                            : "large";
+    std::string kind = block <= kLargestSmall ? "small" : "medium";
     for (uint64_t serial : std::span(told_).subspan(told_before))
-      if (size_t size = by_serial_.at(serial).size; size > kSmallRules.largest_page[1])
-        sights.insert("a huge page remade for a " + kind + " block");
-      else if (size > kPageSize && kind != "large")
+      if (block < kSmallRules.least_coarse_block && by_serial_.at(serial).size > kPageSize)
         sights.insert("a large page remade for a " + kind + " block");
   }
 

@@ -50,7 +50,7 @@ class Program {
   // Short programs seldom need a page remade. So some begin by filling the pool with one size, and then
   // asking for a smaller one.
   void remake_every_way() {
-    for (auto [before, after] : {std::pair(48, 1), {48, 6}, {48, 10}, {16, 1}, {16, 6}}) {
+    for (auto [before, after] : {std::pair(48, 1), {48, 6}, {16, 1}, {16, 6}}) {
       for (size_t bytes = 0; bytes < pool_.limit(); bytes += before * kMiB) allocate_on(0, before * kMiB);
       free_all();
       allocate_on(0, after * kMiB);
