@@ -21,6 +21,7 @@ from .sections import (
     calls,
     changing_sizes,
     churn,
+    commands,
     deep_sleep,
     driver,
     drop_in,
@@ -44,6 +45,7 @@ from .sections import (
 SECTIONS = {
     "calls": calls.run,
     "arrays": arrays.run,
+    "commands": commands.run,
     "host": host_memory.run,
     "thrust": thrust.run,
     "driver": driver.run,

@@ -1,50 +1,17 @@
 """One GPU memory pool for every library in a Python process."""
 
-from vrampool._adapters.install import install
-from vrampool._adapters.statuses import Status
-from vrampool._arrays.pooled import empty, record_stream
-from vrampool._base.errors import Error, OutOfMemoryError
-from vrampool._debug.leaks import check_leaks
-from vrampool._debug.recording import record
-from vrampool._persistent.variables import Persistent, clear_persistent, persistent
-from vrampool._pool.buffer import Buffer
-from vrampool._pool.pools import Pool, device_memory, free_unused, pool, stats
-from vrampool._pool.sleep import region, sleep, wake
-from vrampool._pool.stats import Stats
-from vrampool._transfer.copy import copy
-from vrampool._transfer.host_memory import advise, device_view, prefetch
-from vrampool._transfer.pinning import pin
+import gc
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Buffer",
-    "Error",
-    "OutOfMemoryError",
-    "Persistent",
-    "Pool",
-    "Stats",
-    "Status",
-    "advise",
-    "check_leaks",
-    "clear_persistent",
-    "copy",
-    "device_memory",
-    "device_view",
-    "empty",
-    "free_unused",
-    "install",
-    "persistent",
-    "pin",
-    "pool",
-    "prefetch",
-    "record",
-    "record_stream",
-    "region",
-    "sleep",
-    "stats",
-    "wake",
-]
+from vrampool import _core
+
+if TYPE_CHECKING:
+    from vrampool._public import *  # noqa: F403
 
 __version__: str
+
+_core.add_provider(_core.Cost.garbage, lambda device: gc.collect())
 
 
 def load_ipython_extension(shell: object) -> None:
@@ -62,7 +29,17 @@ def __getattr__(name: str) -> object:
         return VERSION
     # Importing Dask or Ray is slow, and most users have neither.
     if name in ("dask", "ray"):
-        import importlib
-
         return importlib.import_module(f"vrampool.{name}")
+    # These import NumPy, which is slow, and would read OMP_NUM_THREADS before a run's program could set it.
+    if name == "__all__" or not name.startswith("_"):
+        public = importlib.import_module("vrampool._public")
+        for each in ["__all__", *public.__all__]:
+            globals().setdefault(each, getattr(public, each))
+        if name in globals():
+            return globals()[name]
     raise AttributeError(f"module 'vrampool' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    __getattr__("__all__")
+    return list(globals())

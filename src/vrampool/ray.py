@@ -9,7 +9,7 @@ from vrampool._adapters import statuses
 from vrampool._base.arguments import Size, describe, to_bytes, to_seconds
 from vrampool._base.errors import BadType, Error
 from vrampool._neighbours.joining import check_choices
-from vrampool._run.ray_worker import runtime_env_for
+from vrampool._run.launch import runtime_env_for_ray
 
 try:
     import ray
@@ -42,7 +42,7 @@ def runtime_env(
         if sleep_when_idle is None
         else to_seconds(sleep_when_idle, "sleep_when_idle"),
     }
-    return runtime_env_for({name: value for name, value in choices.items() if value is not None})
+    return runtime_env_for_ray({name: value for name, value in choices.items() if value is not None})
 
 
 def sleep(

@@ -59,7 +59,8 @@ def test_it_imports_each_library_to_learn_whether_it_can_be_pooled(tmp_path):
         adapter = types.SimpleNamespace(check=lambda: None, hook=lambda: ("pooled", "no snag"))
         sys.modules["vrampool._adapters.sound"] = adapter
         _core.is_simulated = _core.check_cuda_driver = lambda: False
-        _cli.app(["doctor"])
+        sys.argv[1:] = ["doctor"]
+        _cli.main()
     """
     rows = rows_of(run_python(code, COLUMNS="1000").stdout)
     assert rows["sound 1.2"] == "pooled: no snag"

@@ -6,12 +6,14 @@ import pytest
 from support import run_python
 
 PRELUDE = """
-import pytest, vrampool
+import pytest, typer, vrampool
 from support import GIB, MIB, Stream, holds_only, simulator
-from vrampool import _cli, _core
+from vrampool import _core
+from vrampool._cli import doctor as command
 
 def doctor():
-    _cli.app(["doctor"], standalone_mode=False)
+    with pytest.raises(typer.Exit):
+        command.doctor()
 
 def use_memory(device=0):
     pool, stream = vrampool.pool(device=device), Stream(device)

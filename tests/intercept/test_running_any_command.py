@@ -10,6 +10,7 @@ import pytest
 from support import stand_in
 from support.building import EXAMPLES, NO_PYTHON_OUTPUT, TESTS, flags, output_of
 
+from vrampool._adapters import LIBRARIES
 from vrampool._run import preloading
 
 OUT_OF_MEMORY = 2
@@ -48,6 +49,23 @@ def test_a_binary_is_pooled_and_the_table_shows_what_was_outside(run, unchanged)
     assert re.search(r"Peak outside.*pinned +0 B +0 B +unchanged 1.00 MiB", result.stderr, re.S), (
         result.stderr
     )
+
+
+@pytest.mark.parametrize("library", [name for name in LIBRARIES if name != "driver"])
+def test_a_python_child_starts_before_a_librarys_first_line_and_hooks_it_after_its_last(
+    run, tmp_path, library
+):
+    module = LIBRARIES[library]
+    show = f"import sys; print(sys.modules['vrampool._adapters.statuses'].decided[{library!r}].state)"
+    for package in ["numba_cuda", module.partition(".")[0], module.replace(".", "/")]:
+        (tmp_path / package).mkdir(exist_ok=True)
+        (tmp_path / package / "__init__.py").touch()
+    (tmp_path / package / "__init__.py").write_text(show)
+    (tmp_path / "child.py").write_text(f"import {module}; {show}")
+    result = run("sh", "-c", f"{sys.executable} child.py; exit $?")
+    # These are empty, which only the libraries that need no adapter get away with.
+    outcome = "pooled" if library in ("cuda.core", "rmm") else "left out"
+    assert result.stdout.splitlines() == ["on import", outcome], result.stderr
 
 
 def test_a_binary_is_limited_and_keeps_its_exit_status(run, unchanged):

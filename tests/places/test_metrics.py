@@ -133,8 +133,9 @@ def test_a_missing_extra_gets_one_line():
     code = """
         import sys
         sys.modules["prometheus_client"] = None
-        from vrampool._cli import app
-        app(["metrics"])
+        from vrampool._cli import main
+        sys.argv[1:] = ["metrics"]
+        main()
     """
     (line,) = run_python(code, check=False).stderr.splitlines()
     assert line.endswith("pip install 'vrampool[metrics]'")

@@ -140,6 +140,6 @@ def test_none_of_these_places_is_imported_unless_it_is_used():
         repr(vrampool.stats())
         ours = {"vrampool._notebook", "vrampool._pool.chart", "vrampool.ray"}
         assert not ours & set(sys.modules)
-        import vrampool._cli
+        import vrampool._cli.metrics, vrampool._cli.run
         assert not {"IPython", "ray", "prometheus_client"} & set(sys.modules)
     """)

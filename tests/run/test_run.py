@@ -104,8 +104,8 @@ def test_children_get_the_pool_and_the_limit_however_they_start():
         import multiprocessing, subprocess, sys
 
         def work(mib):
-            assert sys.modules["vrampool._adapters.install"]._statuses
             import vrampool
+            assert sys.modules["vrampool._adapters.install"]._statuses
             assert vrampool.pool().limit == 64 << 20
             vrampool.pool().allocate(mib << 20)
 
@@ -117,6 +117,72 @@ def test_children_get_the_pool_and_the_limit_however_they_start():
     with tempfile.TemporaryDirectory() as short:  # the fork server's socket has a path of at most 107 bytes
         rows = summary(run("--limit", "64MiB", write("family.py", code), TMPDIR=short))
     assert sorted(row[-1] for row in rows) == sorted(f"python {mib}.00 MiB" for mib in (4, 8, 12, 16))
+
+
+def child_prints(code):
+    """What a Python prints that is not the run's first process."""
+    result = run("sh", "-c", f"{sys.executable} {write('child.py', code)}; exit $?")
+    assert "without the pool" not in result.stderr
+    return result
+
+
+def test_a_child_that_cannot_reach_the_driver_loads_nothing_of_vrampool():
+    code = "import decimal, json, sys, zlib; print([name for name in sys.modules if 'vrampool' in name])"
+    assert child_prints(code).stdout == "[]\n"
+
+
+@pytest.mark.parametrize("module", ["ctypes", "psutil", "vrampool._core"])
+def test_a_child_starts_before_it_loads_native_code(module):
+    code = f"""
+        import importlib.util, os, sys
+        importlib.util.find_spec("torch")
+        assert "vrampool" not in sys.modules
+        os.environ.clear()
+        import {module}
+        print("driver" in sys.modules["vrampool._adapters.statuses"].decided)
+    """
+    assert child_prints(code).stdout == "True\n"
+
+
+def test_a_childs_threads_may_all_be_the_first_to_need_the_pool():
+    code = """
+        import importlib, sys, threading
+
+        def load(name):
+            together.wait()
+            importlib.import_module(name)
+            seen.append("driver" in sys.modules["vrampool._adapters.statuses"].decided)
+
+        seen, names = [], ["ctypes", "psutil", "vrampool", "numpy"]
+        together = threading.Barrier(len(names))
+        threads = [threading.Thread(target=load, args=[name]) for name in names]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+        print(seen)
+    """
+    assert child_prints(code).stdout == f"{[True] * 4}\n"
+
+
+def test_a_childs_row_covers_exit_handlers_from_before_it_needed_the_pool():
+    code = """
+        import atexit
+        atexit.register(lambda: vrampool.pool().allocate("4MiB"))
+        import vrampool
+    """
+    assert [row[-1] for row in summary(child_prints(code))] == ["python 4.00 MiB"]
+
+
+def test_garbage_is_collected_in_a_shortage_though_the_program_names_nothing_of_vrampool():
+    code = """
+        import gc
+        from vrampool import _core
+        gc.disable()
+        for _ in range(3):
+            cycle = None
+            cycle = [_core.Allocation(_core.pool(_core.Kind.device, 0), 8 << 20, None, _core.owner("cupy"))]
+            cycle.append(cycle)
+    """
+    assert summary(run("--limit", "8MiB", write("cycles.py", code)))[0][-1] == "cupy 8.00 MiB"
 
 
 def test_a_forked_child_does_not_report_its_parents_blocks():
@@ -182,7 +248,8 @@ def test_a_python_without_a_working_vrampool_still_runs(has_broken_copy):
     code = """
         import os, subprocess
         os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].split(os.pathsep)[0] + os.pathsep + "other"
-        subprocess.run(["bare/bin/python", "-c", "print('fine')"], stderr=subprocess.STDOUT, check=True)
+        code = "import ctypes; print('fine')"
+        subprocess.run(["bare/bin/python", "-c", code], stderr=subprocess.STDOUT, check=True)
     """
     *notes, last = run(write("start.py", code)).stdout.splitlines()
     assert last == "fine"

@@ -1,7 +1,6 @@
 """Libraries that need no hook, since the watch serves their calls with the driver's own meaning."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from vrampool import _core
@@ -13,14 +12,13 @@ def require_watch() -> None:
         raise Error(f"it needs the watch on the driver's calls, which is off: {obstacle}")
 
 
-@dataclass
 class Watched:
     """Has the three functions of an adapter."""
 
-    choose: Callable[[], None]
-    reason: str
-    is_chosen: bool = False
     check = staticmethod(require_watch)
+
+    def __init__(self, choose: Callable[[], None], reason: str) -> None:
+        self.choose, self.reason, self.is_chosen = choose, reason, False
 
     def is_hooked(self) -> bool:
         return self.is_chosen

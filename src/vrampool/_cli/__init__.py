@@ -1,34 +1,27 @@
-"""The `vrampool` command: one module per subcommand."""
+"""The `vrampool` command: one module per subcommand. An Error ends any of them with its message."""
 
+import importlib
+import sys
 from typing import Annotated
 
 import typer
 
 import vrampool
-from vrampool._cli.config import config
-from vrampool._cli.doctor import doctor
-from vrampool._cli.metrics import metrics
-from vrampool._cli.replay import replay
-from vrampool._cli.report import report
-from vrampool._cli.requests import pause, resume, sleep, trim, wake
-from vrampool._cli.run import PASS_THROUGH, run
-from vrampool._cli.top import top
+from vrampool._base.errors import Error
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
-app.command(context_settings=PASS_THROUGH)(run)
-app.command()(top)
-app.command()(metrics)
-app.command()(trim)
-app.command()(sleep)
-app.command()(wake)
-app.command()(pause)
-app.command()(resume)
-app.command()(replay)
-app.command()(report)
-app.command()(doctor)
-app.command()(config)
+# Each subcommand's module.
+_MODULES = {
+    "run": "run",
+    "top": "top",
+    "metrics": "metrics",
+    **dict.fromkeys(["trim", "sleep", "wake", "pause", "resume"], "requests"),
+    "replay": "replay",
+    "report": "report",
+    "doctor": "doctor",
+    "config": "config",
+}
+# Everything from the command onwards belongs to the program.
+_PASS_THROUGH = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
 
 def _show_version(is_asked_for: bool) -> None:
@@ -37,7 +30,6 @@ def _show_version(is_asked_for: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _commands(
     version: Annotated[
         bool,
@@ -48,4 +40,21 @@ def _commands(
 
 
 def main() -> None:
-    app(prog_name="vrampool")
+    app = typer.Typer(
+        callback=_commands,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    # Between them they import NumPy, Rich and psutil, which take longer than most commands do.
+    for name in _MODULES.keys() & sys.argv[1:2] or _MODULES:
+        command = getattr(importlib.import_module(f"vrampool._cli.{_MODULES[name]}"), name)
+        app.command(context_settings=_PASS_THROUGH if name == "run" else None)(command)
+    try:
+        app(prog_name="vrampool")
+    except Error as error:
+        from vrampool._cli.output import say
+
+        say(f"error: {error}", "red")
+        sys.exit(1)

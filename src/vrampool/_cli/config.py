@@ -10,7 +10,7 @@ import typer
 
 import vrampool
 from vrampool import _core
-from vrampool._cli.output import fail
+from vrampool._base.errors import Error
 
 
 def config(
@@ -21,7 +21,7 @@ def config(
     """Print how C++ code builds against the pool. The flags suit both g++ and nvcc."""
     package = Path(vrampool.__file__).parent
     if not (cflags or libs or cmake_dir):
-        fail("say what to print: --cflags, --libs or --cmake-dir")
+        raise Error("say what to print: --cflags, --libs or --cmake-dir")
     if cflags or libs:
         flags = [f"-I{_usable(package / 'include')}"] if cflags else []
         _print(shlex.join(flags + _link_flags() if libs else flags))
@@ -42,7 +42,7 @@ def _usable(folder: Path) -> str:
     """The loader splits a path at a colon, and nvcc's shell expands the others even within quotes."""
     for character in ':$`"\\\n':
         if character in str(folder):
-            fail(f"flags can't name {folder}, which holds {character!r}: install vrampool elsewhere")
+            raise Error(f"flags can't name {folder}, which holds {character!r}: install vrampool elsewhere")
     return str(folder)
 
 

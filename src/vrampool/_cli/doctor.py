@@ -13,6 +13,9 @@ from rich.table import Table
 import vrampool
 from vrampool import _core
 from vrampool._adapters import LIBRARIES
+from vrampool._adapters.install import install
+from vrampool._adapters.statuses import Status
+from vrampool._base.errors import Error, OutOfMemoryError
 from vrampool._cli.output import stderr, stdout
 from vrampool._neighbours import joining
 
@@ -36,7 +39,7 @@ def doctor() -> None:
     try:
         for row in _devices():
             table.add_row(*row)
-    except vrampool.Error as error:
+    except Error as error:
         table.add_row("Problem", str(error), style="red")
         is_usable = False
     for row in libraries:
@@ -49,14 +52,14 @@ def _libraries() -> Iterator[tuple[str, str]]:
     refusals = {}
     for library in LIBRARIES:
         try:
-            vrampool.install(library)  # only a library that is asked for by name is imported
-        except vrampool.Error as error:
-            refusals[library] = vrampool.Status("left out", str(error).partition(": ")[2])
+            install(library)  # only a library that is asked for by name is imported
+        except Error as error:
+            refusals[library] = Status("left out", str(error).partition(": ")[2])
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            statuses = vrampool.install()
-    except vrampool.Error:  # a bad setting, which the devices' rows report
+            statuses = install()
+    except Error:  # a bad setting, which the devices' rows report
         return
     for library, status in statuses.items():
         if status.state == "on import":  # its import failed
@@ -95,7 +98,7 @@ def _mapping_of(pool: _core.Pool) -> tuple[str, list[str]]:
         return "plain slabs", ["slabs, since its driver can't map pages"]
     try:
         plan = _core.plan_pages(pool.device)
-    except vrampool.OutOfMemoryError:
+    except OutOfMemoryError:
         return "mapped pages", ["pages, if they work: the card is too full to try one"]
     refusals = [f"not {refusal}" for refusal in plan.refusals]
     if not plan.addresses:

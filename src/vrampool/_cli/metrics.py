@@ -9,7 +9,7 @@ import typer
 
 from vrampool import _core
 from vrampool._base.errors import Error
-from vrampool._cli.output import fail, say
+from vrampool._cli.output import say
 
 _ADVICE = {
     errno.EADDRINUSE: "choose another with --port, or stop the program that has it",
@@ -29,20 +29,18 @@ def metrics(
 
         from vrampool._cli.series import Collector
     except ModuleNotFoundError as error:
-        fail(f"metrics needs prometheus-client ({error}): pip install 'vrampool[metrics]'")
+        raise Error(f"metrics needs prometheus-client ({error}): pip install 'vrampool[metrics]'") from None
     if not 0 <= port <= 65535:
-        fail(f"--port must be from 0 to 65535, not {port}")
-    try:
-        _core.check_environment()
-    except Error as error:
-        fail(str(error))
+        raise Error(f"--port must be from 0 to 65535, not {port}")
+    _core.check_environment()
     registry = CollectorRegistry()
     registry.register(Collector())
     try:
         server, thread = start_http_server(port, host, registry)
     except (OSError, UnicodeError) as error:  # the second for what can be no host's name
         advice = _ADVICE.get(getattr(error, "errno", 0), "give --host an address of this machine")
-        fail(f"can't listen on port {port} of {host}: {getattr(error, 'strerror', error)}: {advice}")
+        cause = getattr(error, "strerror", error)
+        raise Error(f"can't listen on port {port} of {host}: {cause}: {advice}") from None
     # A container's first process would ignore it.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):

@@ -1,8 +1,5 @@
 """Results go to stdout; notes and errors go to stderr, one line each."""
 
-from typing import NoReturn
-
-import typer
 from rich.console import Console
 
 from vrampool._base.tables import printable
@@ -14,8 +11,3 @@ stderr = Console(markup=False, emoji=False, highlight=False, stderr=True, soft_w
 
 def say(message: str, style: str | None = None) -> None:
     stderr.print(f"vrampool: {printable(message)}", style=style)
-
-
-def fail(message: str) -> NoReturn:
-    say(f"error: {message}", "red")
-    raise typer.Exit(1)

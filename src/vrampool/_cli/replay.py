@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-import vrampool
 from vrampool import _core
-from vrampool._cli.output import fail, say, stdout
+from vrampool._base.errors import Error
+from vrampool._cli.output import say, stdout
 from vrampool._cli.progress import shown_progress
 from vrampool._cli.traces import TracePath, say_what_was_left_out
+from vrampool._pool.pools import Pool, pool
 from vrampool._trace.address_limit import limit_in_the_way, naming_host_shortage
 from vrampool._trace.model import KINDS, Format, History, Trace, TraceError, counted
 from vrampool._trace.read import read_trace
@@ -38,11 +39,11 @@ def replay(
 ) -> None:
     """Serve a trace from the pool, and show how much memory that took."""
     if passes < 1:
-        fail(f"--passes must be 1 or more, not {passes}")
+        raise Error(f"--passes must be 1 or more, not {passes}")
     if kind not in (None, *KINDS):
-        fail(f"--kind must be device, pinned or managed, not {kind!r}")
+        raise Error(f"--kind must be device, pinned or managed, not {kind!r}")
     if smallest_limit and limit is not None:
-        fail("--smallest-limit tries limits of its own, so leave out --limit")
+        raise Error("--smallest-limit tries limits of its own, so leave out --limit")
     try:
         with naming_host_shortage(path):
             with shown_progress() as progress:
@@ -51,10 +52,10 @@ def replay(
             history = trace.choose(kind, device)
             _say_which_pool(trace, history)
             figures = _search(history, passes) if smallest_limit else _replay(history, passes, limit)
-    except TraceError as error:
-        fail(str(error))
-    except vrampool.Error as error:  # CUDA itself does not start with too few addresses
-        fail("; ".join(filter(None, [str(error), limit_in_the_way()])))
+    except TraceError:
+        raise
+    except Error as error:  # CUDA itself does not start with too few addresses
+        raise Error("; ".join(filter(None, [str(error), limit_in_the_way()]))) from None
     if as_json:
         print(json.dumps(figures))
     else:
@@ -73,15 +74,17 @@ def _say_which_pool(trace: Trace, chosen: History) -> None:
 
 def _replay(history: History, passes: int, limit: str | None) -> dict[str, Any]:
     _open_device()
-    pool = vrampool.pool(history.pool.kind)
-    pool.overflow = None  # whatever the environment says, or every trace would fit
-    if limit is not None:
-        _set_limit(pool, limit)
+    served = pool(history.pool.kind)
+    served.overflow = None  # whatever the environment says, or every trace would fit
+    try:
+        served.limit = served.limit if limit is None else limit
+    except ValueError as error:
+        raise Error(f"--limit: {error}") from None
     try:
         with shown_progress() as progress:
             return _figures(history, replay_history(history, passes, progress))
     except DoesNotFit as error:
-        if (size := _simulated_size_in_the_way(pool, history.pool.kind)) is None:
+        if (size := _simulated_size_in_the_way(served, history.pool.kind)) is None:
             raise
         # The pool's own advice, to raise the limit, would not help.
         request = error.cause.partition(": ")[0]
@@ -89,7 +92,7 @@ def _replay(history: History, passes: int, limit: str | None) -> dict[str, Any]:
         raise DoesNotFit(error.path, error.where, f"{request}: {advice}") from None
 
 
-def _simulated_size_in_the_way(pool: vrampool.Pool, kind: str) -> int | None:
+def _simulated_size_in_the_way(pool: Pool, kind: str) -> int | None:
     """The simulated device's size, if that is what bounds the pool."""
     if not _core.is_simulated() or kind == "pinned":
         return None
@@ -123,18 +126,11 @@ def _open_device() -> None:
     """Falls back to the simulated device only where the user has not chosen a backend."""
     try:
         _core.backend()
-    except vrampool.Error:
+    except Error:
         if os.environ.get("VRAMPOOL_BACKEND"):
             raise
         _core.use_simulated_device()
         say("no usable GPU, so replaying on the simulated device")
-
-
-def _set_limit(pool: vrampool.Pool, limit: str) -> None:
-    try:
-        pool.limit = limit
-    except ValueError as error:
-        fail(f"--limit: {error}")
 
 
 def _replay_table(figures: dict[str, Any], format: Format) -> Table:

@@ -1,8 +1,6 @@
 """`vrampool trim`, `sleep`, `wake`, `pause` and `resume`: requests to a running job."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -12,7 +10,6 @@ from vrampool._base.arguments import to_seconds
 from vrampool._base.errors import Error
 from vrampool._base.processes import user_of
 from vrampool._base.tables import printable
-from vrampool._cli.output import fail, stdout
 from vrampool._neighbours.family import members_of
 from vrampool._neighbours.jobs import Call, Request, answered, ask_all, failure_of, standstill
 
@@ -24,8 +21,8 @@ Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wai
 
 def trim(pid: Pid) -> None:
     """Make a running job give its unused memory back."""
-    with _job(pid) as job:
-        _report(job, ask_all(job, Request.trim))
+    job = _find(pid)
+    _report(job, ask_all(job, Request.trim))
 
 
 def sleep(
@@ -34,19 +31,21 @@ def sleep(
     timeout: Timeout = 30,
 ) -> None:
     """Move a running job's memory off the card, until its next GPU work."""
-    with _job(pid) as job, standstill(job, to_seconds(timeout, "--timeout", may_be_endless=True)):
+    job = _find(pid)
+    with standstill(job, to_seconds(timeout, "--timeout", may_be_endless=True)):
         _report(job, ask_all(job, Request.sleep_deeply if deep else Request.sleep))
 
 
 def wake(pid: Pid) -> None:
     """Bring a sleeping job's memory back to the card."""
-    with _job(pid) as job:
-        _report(job, ask_all(job, Request.wake))
+    job = _find(pid)
+    _report(job, ask_all(job, Request.wake))
 
 
 def pause(pid: Pid, timeout: Timeout = 30) -> None:
     """Move a running job off the card, and hold its GPU work until `resume`."""
-    with _job(pid) as job, standstill(job, to_seconds(timeout, "--timeout", may_be_endless=True)):
+    job = _find(pid)
+    with standstill(job, to_seconds(timeout, "--timeout", may_be_endless=True)):
         # Whole or not at all: a rank that ran on would time out.
         try:
             answers = ask_all(job, Request.pause)
@@ -60,20 +59,12 @@ def pause(pid: Pid, timeout: Timeout = 30) -> None:
 
 def resume(pid: Pid) -> None:
     """Let a paused job go on. It wakes at its next GPU work, as soon as there is room."""
-    with _job(pid) as job:
-        answers = ask_all(job, Request.resume)
-        for before, call in zip(job, answers, strict=True):
-            if call.state == "done":
-                _print(f"process {call.pid} {'has resumed' if before.is_paused else 'was not paused'}")
-        _require_all(answers)
-
-
-@contextlib.contextmanager
-def _job(pid: int) -> Iterator[list[Call]]:
-    try:
-        yield _find(pid)
-    except Error as error:
-        fail(str(error))
+    job = _find(pid)
+    answers = ask_all(job, Request.resume)
+    for before, call in zip(job, answers, strict=True):
+        if call.state == "done":
+            print(f"process {call.pid} {'has resumed' if before.is_paused else 'was not paused'}")
+    _require_all(answers)
 
 
 def _report(job: list[Call], answers: list[Call]) -> None:
@@ -89,7 +80,7 @@ def _report(job: list[Call], answers: list[Call]) -> None:
             answer.words,
             "It is paused" * after.is_paused,
         ]
-        _print(". ".join(filter(None, [text, *notes])))
+        print(printable(". ".join(filter(None, [text, *notes]))))
     _require_all(answers)
 
 
@@ -97,15 +88,11 @@ def _size_of(call: Call, figure: str) -> str:
     return _core.format_size(sum(getattr(card, figure) for card in call.cards))
 
 
-def _print(text: str) -> None:
-    stdout.print(printable(text), soft_wrap=True)
-
-
 def _require_all(answers: list[Call]) -> None:
     """A worker that has exited meanwhile is no failure of the job's."""
     living = [call for call in answers if call.state != "gone"] or answers
     if failures := list(filter(None, map(failure_of, living))):
-        fail("; ".join(failures))
+        raise Error("; ".join(failures))
 
 
 def _find(pid: int) -> list[Call]:
@@ -119,13 +106,14 @@ def _find(pid: int) -> list[Call]:
         if user != os.geteuid():  # root may signal anyone
             raise PermissionError
     except ProcessLookupError:
-        fail(f"there is no process {pid}")
+        raise Error(f"there is no process {pid}") from None
     except PermissionError:
-        fail(f"process {pid} is another user's")
+        raise Error(f"process {pid} is another user's") from None
     if (folder := _core.neighbours.folder()) is None:
-        fail("VRAMPOOL_NEIGHBOURS=0 rules out talking to other processes")
-    calls = [call for member in members_of(pid) if (call := _core.neighbours.call(member))]
-    return answered(calls) or fail(
+        raise Error("VRAMPOOL_NEIGHBOURS=0 rules out talking to other processes")
+    if calls := [call for member in members_of(pid) if (call := _core.neighbours.call(member))]:
+        return answered(calls)
+    raise Error(
         f"process {pid} has no socket in {folder}, nor has any descendant. A process has one from its first "
         "allocation on, if it called vrampool.install() or runs under `vrampool run`"
     )

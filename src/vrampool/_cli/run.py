@@ -9,16 +9,12 @@ from typing import Annotated, NoReturn
 
 import typer
 
-import vrampool
 from vrampool import _core
 from vrampool._base.arguments import to_bytes, to_seconds
+from vrampool._base.errors import Error
 from vrampool._base.files import check_room
-from vrampool._cli.output import fail
 from vrampool._run import launch, preloading, usage, watcher
 from vrampool._run.command import Command, resolve, why_unreachable
-
-# Everything from the command onwards belongs to the program.
-PASS_THROUGH = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
 
 def run(
@@ -59,15 +55,9 @@ def run(
 ) -> None:
     """Run an unchanged program on the pool, its child processes too, then print who used what."""
     program = program or []
-    try:
-        command = resolve(program)
-    except vrampool.Error as error:
-        fail(str(error))
+    command = resolve(program)
     _check_settings(limit, overflow)
-    try:
-        idle = None if sleep_when_idle is None else to_seconds(sleep_when_idle, "--sleep-when-idle")
-    except vrampool.Error as error:
-        fail(str(error))
+    idle = None if sleep_when_idle is None else to_seconds(sleep_when_idle, "--sleep-when-idle")
     _check_outputs(program, record, lines, report)
     # The core reads these, so they reach children without Python too.
     sizes = {"VRAMPOOL_LIMIT": limit, "VRAMPOOL_OVERFLOW": overflow}
@@ -75,7 +65,7 @@ def run(
     try:
         usage_file = usage.create_file()
     except OSError as error:
-        fail(f"can't create a temporary file: {error}")
+        raise Error(f"can't create a temporary file: {error}") from None
     _core.sweep_socket_files()
     # Absolute, since the program may change its folder. With no --record, a report's trace is temporary.
     trace = record or (report and report.with_name(f"{report.name}.{os.getpid()}.csv"))
@@ -105,7 +95,7 @@ def _replace_process(command: Command, settings: launch.Settings) -> NoReturn:
     reason = why_unreachable(command.executable)
     try:
         variables |= preloading.variables_for(settings)
-    except vrampool.Error as error:
+    except Error as error:
         reason = str(error)
     if reason and not command.is_python:
         usage.say([f"vrampool: {command.words[0]} runs without the pool: {reason}"])
@@ -118,46 +108,42 @@ def _replace_process(command: Command, settings: launch.Settings) -> NoReturn:
     except OSError as error:
         Path(settings.usage_file).unlink(missing_ok=True)
         hints = {errno.ENOEXEC: ". A script needs a #! line", errno.ENOENT: ". Its interpreter is missing"}
-        fail(f"can't start {command.words[0]}: {error.strerror}{hints.get(error.errno or 0, '')}")
+        raise Error(
+            f"can't start {command.words[0]}: {error.strerror}{hints.get(error.errno or 0, '')}"
+        ) from None
 
 
 def _check_outputs(program: list[str], record: Path | None, lines: bool, report: Path | None) -> None:
     """Refuses now what would fail only when the program has ended."""
     if lines and not (record or report):
-        fail("--lines needs --record or --report")
+        raise Error("--lines needs --record or --report")
     taken = {Path(program[0]).resolve(): "the script"}
     for option, path in [("--record", record), ("--report", report)]:
         if path is None:
             continue
         if (other := taken.setdefault(path.resolve(), option)) != option:
-            fail(f"{option} names the same file as {other}")
+            raise Error(f"{option} names the same file as {other}")
         if path.suffix == ".py":  # most likely the option's own value was forgotten
-            fail(f"{option} would overwrite the script {path}")
+            raise Error(f"{option} would overwrite the script {path}")
         if (
             path.is_dir()
             or not path.parent.is_dir()
             or not os.access(path if path.exists() else path.parent, os.W_OK)
         ):
-            fail(f"{option}: can't write {path}: it must be a writable file, in a folder that exists")
+            raise Error(f"{option}: can't write {path}: it must be a writable file, in a folder that exists")
         try:
             check_room(path)
         except OSError as error:
-            fail(f"{option}: can't write {path}: {error.strerror}")
+            raise Error(f"{option}: can't write {path}: {error.strerror}") from None
 
 
 def _check_settings(limit: str | None, overflow: str | None) -> None:
     """Refuses now what the program would trip over only at its first allocation."""
-    try:
-        _core.check_environment()
-    except vrampool.Error as error:
-        fail(str(error))
-    if limit is not None:
+    _core.check_environment()
+    for option, size in [("--limit", limit), ("--overflow", overflow)]:
         try:
-            to_bytes(limit, 0)
-        except vrampool.Error as error:
-            fail(f"--limit: {error}")
-    if overflow is not None:
-        try:
-            _core.check_overflow(to_bytes(overflow, 0))
-        except vrampool.Error as error:
-            fail(f"--overflow: {error}")
+            nbytes = 0 if size is None else to_bytes(size, 0)
+            if option == "--overflow":
+                _core.check_overflow(nbytes)
+        except Error as error:
+            raise Error(f"{option}: {error}") from None

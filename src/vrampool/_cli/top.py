@@ -21,9 +21,8 @@ from rich.table import Table
 from rich.text import Text
 
 from vrampool import _core
-from vrampool._base.errors import Error
 from vrampool._base.tables import largest_first, printable
-from vrampool._cli.output import fail, say, stdout
+from vrampool._cli.output import say, stdout
 from vrampool._neighbours.family import identify
 from vrampool._neighbours.overview import Card, Overview, Process, look
 
@@ -41,10 +40,7 @@ def top(
     as_json: Annotated[bool, typer.Option("--json", help="Print one list of processes, and exit.")] = False,
 ) -> None:
     """Show every process on each card, live. Prints once when it is not on a terminal."""
-    try:
-        _core.check_environment()
-    except Error as error:
-        fail(str(error))
+    _core.check_environment()
     if as_json:
         overview = look()
         print(json.dumps([dataclasses.asdict(each) for card in overview.cards for each in card.processes]))

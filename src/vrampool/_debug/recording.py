@@ -43,7 +43,7 @@ class Recording:
     """A child process writes a file of its own, and only if it uses a pool."""
 
     def __init__(self, path: Path, lines: bool, *, is_child: bool = False) -> None:
-        import multiprocessing.util  # only now, so that its exit handler runs before that of `vrampool run`
+        import multiprocessing.util  # it is slow to import, and few programs record
 
         self._first_path, self._lines = path, lines
         try:

@@ -1,6 +1,5 @@
 """The pools, one per kind and device."""
 
-import gc
 from typing import Any
 
 from vrampool import _core
@@ -130,6 +129,3 @@ def free_unused() -> Stats:
 def device_memory(device: int | None = None) -> tuple[int, int]:
     """The device's free and total bytes, as the driver reports them."""
     return _core.device_memory(to_device(device))
-
-
-_core.add_provider(_core.Cost.garbage, lambda device: gc.collect())

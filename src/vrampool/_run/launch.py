@@ -3,14 +3,13 @@
 It runs before the program does, so it must not import NumPy or open the driver.
 """
 
-import atexit
 import contextlib
 import json
 import os
 import sys
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vrampool._adapters.install import install
 from vrampool._base.errors import Error
@@ -20,6 +19,7 @@ from vrampool._run import usage
 
 _VARIABLE = "VRAMPOOL_RUN"
 _RECORDING_VARIABLE = "VRAMPOOL_RUN_IS_RECORDING"
+_RAY_CHOICES, _RAY_USAGE_FILE = "VRAMPOOL_RAY", "VRAMPOOL_RAY_USAGE"
 _STARTUP_FOLDER = Path(__file__).parent / "startup"
 
 
@@ -47,22 +47,46 @@ def environment_for(settings: Settings) -> dict[str, str]:
     for name in [name for name in os.environ if name.startswith(f"{_VARIABLE}_")]:  # of a run around this one
         del os.environ[name]
     paths = filter(None, [str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH")])
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), _VARIABLE: json.dumps(settings._asdict())}
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        _VARIABLE: json.dumps(settings._asdict()),
+        "VRAMPOOL_RUN_FIRST": str(settings.first_process),
+    }
 
 
-def usage_file() -> str | None:
-    """Of the run that this process is in, if any."""
-    return _settings.usage_file if _settings else None
+def runtime_env_for_ray(choices: dict[str, Any]) -> dict[str, Any]:
+    variables = {_RAY_CHOICES: json.dumps(choices)}
+    if _settings:  # a cluster that was running already knows nothing of this run
+        variables[_RAY_USAGE_FILE] = _settings.usage_file
+    # By name, since Ray's job server takes no functions.
+    return {"worker_process_setup_hook": f"{__name__}.start_ray_worker", "env_vars": variables}
 
 
-def start() -> None:
+def start_ray_worker() -> None:
+    """Ray has chosen neither the worker's GPUs nor its threads by now."""
+    _install(**json.loads(os.environ.get(_RAY_CHOICES, "{}")))
+    if usage_file := os.environ.get(_RAY_USAGE_FILE):
+        usage.keep_own_up_to_date(usage_file)
+
+
+def _install(sleep_when_idle: float | None = None, everything: bool = False, **choices: Any) -> None:
+    """What needs the watch is only warned of without it: a machine with no GPU must still run the program."""
+    watch = install(**choices)["driver"]
+    if sleep_when_idle is not None:
+        try:
+            install(sleep_when_idle=sleep_when_idle)
+        except Error as error:
+            warnings.warn(f"vrampool: this process won't sleep when idle: {error}", stacklevel=1)
+    if everything and watch.state == "pooled":
+        install(everything=True)
+    elif everything:
+        warnings.warn(f"vrampool: --everything has no effect: {watch.reason}", stacklevel=1)
+
+
+def start(settings: str) -> None:
     """Applies the settings to this process. A forked child inherits the result, and does not call this."""
     global _settings, _recording
-    if _settings or not os.environ.get(_VARIABLE):
-        return
-    _settings = Settings(**json.loads(os.environ[_VARIABLE]))
-    # Registered first, so it runs last: after multiprocessing has waited for its children.
-    atexit.register(_finish)
+    _settings = Settings(**json.loads(settings))
     if _settings.trace:
         # A program that replaces itself starts again under the same id, and must spare its first trace.
         is_first = os.getpid() == _settings.first_process and _RECORDING_VARIABLE not in os.environ
@@ -77,16 +101,8 @@ def start() -> None:
     # The program's warning filters are not for these, and its children would only repeat them.
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
-        watch = install(share=_settings.share or _settings.sleep_when_idle is not None or None)["driver"]
-        if _settings.sleep_when_idle is not None:
-            try:
-                install(sleep_when_idle=_settings.sleep_when_idle)
-            except Error as error:
-                warnings.warn(f"vrampool: it shares, but won't sleep when idle: {error}", stacklevel=1)
-        if _settings.everything and watch.state == "pooled":
-            install(everything=True)
-        elif _settings.everything:
-            warnings.warn(f"vrampool: --everything has no effect: {watch.reason}", stacklevel=1)
+        idle = _settings.sleep_when_idle
+        _install(idle, _settings.everything, share=_settings.share or idle is not None or None)
     if os.getpid() == _settings.first_process:
         usage.say([str(note.message) for note in notes])
 
@@ -97,7 +113,7 @@ def start() -> None:
     os._exit = _finish_and_exit  # type: ignore[assignment]
 
 
-def _finish() -> None:
+def finish() -> None:
     global _finished_process
     if not _settings or _finished_process == os.getpid():
         return
@@ -174,14 +190,13 @@ def traces_of_children(settings: Settings) -> dict[int, Path]:
 
 
 def _report(settings: Settings, trace: Path, page: Path) -> None:
-    from vrampool._trace.model import TraceError
     from vrampool._trace.report import write_report
 
     title = settings.title if str(page) == settings.report else f"{settings.title} ({page.stem})"
     try:
         write_report(trace, page, title=title)
         usage.say([f"vrampool: wrote {page}"])
-    except (Error, OSError, TraceError) as error:
+    except (Error, OSError) as error:
         usage.say([f"vrampool: {error}", f"vrampool: the trace is kept: {trace}"])
         return
     if not settings.keeps_trace:
@@ -190,6 +205,6 @@ def _report(settings: Settings, trace: Path, page: Path) -> None:
 
 def _finish_and_exit(status: int) -> None:
     try:
-        _finish()
+        finish()
     finally:
         _exit_at_once(status)

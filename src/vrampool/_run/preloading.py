@@ -19,7 +19,6 @@ def variables_for(settings: Settings) -> dict[str, str]:
         raise Error(f"the system can't preload from a path with a colon or semicolon: {_LIBRARY.parent}")
     stem, suffix = split_for_process(Path(settings.trace)) if settings.trace else ("", "")
     variables = {
-        "VRAMPOOL_RUN_FIRST": str(settings.first_process),
         "VRAMPOOL_RUN_USAGE": settings.usage_file,
         "VRAMPOOL_RUN_PYTHON": sys.executable,
         "VRAMPOOL_RUN_TRACE_STEM": stem,

@@ -10,6 +10,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from vrampool._base.errors import Error
+
 KINDS = ("device", "pinned", "managed")
 # A program that retries in a loop can fail millions of times.
 MOST_FAILURES = 100
@@ -30,7 +32,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-class TraceError(Exception):
+class TraceError(Error):
     """A trace that can't be read or served. The message names the file, the row and the cause."""
 
     def __init__(self, path: Path, where: str | None, cause: str) -> None:

@@ -1,12 +1,98 @@
 """`vrampool run` puts this folder first on PYTHONPATH, so every Python that the program starts runs this.
 
-That includes Pythons of other versions, and those that lack vrampool.
+That includes Pythons of other versions, and those that lack vrampool. Most never use a GPU, so this imports
+nothing. It starts the pool just before the first import that could reach the driver.
 """
 
-import importlib
-import importlib.util
+import _imp
+import atexit
 import os
 import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# Those with an adapter, which must not find them half imported, and the standard library's way to any code.
+NEED_THE_POOL = ("vrampool", "torch", "cupy", "numba.cuda", "cuda.core", "rmm", "jax", "ctypes")
+
+settings = os.environ.get("VRAMPOOL_RUN")  # until they have been applied
+load_extension = _imp.create_dynamic
+at_exit: "list[Any]" = []
+
+
+class Finder:
+    @staticmethod
+    def find_spec(name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        spec = find_elsewhere(name, path) if name in NEED_THE_POOL else None
+        if spec and spec.loader:
+            spec.loader = Loader(spec.loader, path)
+        return spec
+
+
+class Loader:
+    """The finder can't start the pool, since it holds the lock that other threads' imports need."""
+
+    def __init__(self, loader: "Any", path: "Any") -> None:
+        self._loader, self._path = loader, path
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def create_module(self, spec: "Any") -> "Any":
+        if spec.name != "vrampool":
+            start()
+            self._loader = find_elsewhere(spec.name, self._path).loader  # now with its adapter's hook
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: "Any") -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        start()
+
+
+def find_elsewhere(name: str, path: "Any") -> "Any":
+    finders = [each for each in sys.meta_path if each is not Finder and hasattr(each, "find_spec")]
+    return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+
+
+def is_foreign(extension: str) -> bool:
+    return extension not in sys.stdlib_module_names and extension != "vrampool._core"
+
+
+def start_and_load_extension(spec: "Any", *arguments: "Any") -> "Any":
+    if is_foreign(spec.name):
+        start()
+    return load_extension(spec, *arguments)
+
+
+def start() -> None:
+    """Importing vrampool comes back here, and makes any other thread wait until the pool has started."""
+    global settings
+    try:
+        if settings and getattr(find_elsewhere("vrampool", None), "origin", None):
+            __import__("vrampool")
+            if settings:
+                from vrampool._run import launch
+
+                at_exit.append(launch.finish)
+                launch.start(settings)
+    except Exception as error:  # whatever is wrong with vrampool here, the program can run without it
+        print(f"vrampool: process {os.getpid()} runs without the pool: {error}", file=sys.stderr)
+    settings = None
+    # A new list, since other threads may be walking the old one.
+    sys.meta_path = [finder for finder in sys.meta_path if finder is not Finder]
+    _imp.create_dynamic = load_extension
+
+
+def must_start_now() -> bool:
+    is_first = os.environ.get("VRAMPOOL_RUN_FIRST") == str(os.getpid())  # it opens the trace, and warns
+    is_embedded = not os.path.basename(os.path.realpath("/proc/self/exe")).startswith("python")
+    has_native_code = any(
+        name in NEED_THE_POOL or (str(getattr(module, "__file__", "")).endswith(".so") and is_foreign(name))
+        for name, module in list(sys.modules.items())
+    )
+    return is_first or is_embedded or has_native_code
 
 
 def run_hidden_sitecustomize() -> None:
@@ -15,47 +101,19 @@ def run_hidden_sitecustomize() -> None:
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
     this = sys.modules.pop(__name__)
     try:
-        if importlib.util.find_spec(__name__):
-            importlib.import_module(__name__)
+        if find_elsewhere(__name__, None):
+            __import__(__name__)
     finally:
         sys.modules.setdefault(__name__, this)
 
 
-def open_package() -> bool:
-    """Makes vrampool's modules importable, but puts off its __init__ until a public name is asked for.
-
-    __init__ imports NumPy, which would read OMP_NUM_THREADS and the like before the program could set them.
-    """
-    if "vrampool" in sys.modules:
-        return True
-    spec = importlib.util.find_spec("vrampool")
-    if spec is None or spec.loader is None or spec.origin is None:
-        return False
-    package, loader = importlib.util.module_from_spec(spec), spec.loader
-
-    def finish(name: str) -> object:
-        if name.startswith("_") and name not in ("__all__", "__version__"):
-            raise AttributeError(f"module 'vrampool' has no attribute {name!r}")
-        loader.exec_module(package)  # which replaces this function with the package's own
-        return getattr(package, name)
-
-    vars(package)["__getattr__"] = finish
-    sys.modules["vrampool"] = package
-    return True
-
-
-def start() -> None:
-    try:
-        if open_package():
-            importlib.import_module("vrampool._run.launch").start()
-    except Exception as error:  # whatever is wrong with vrampool here, the program can run without it
-        if not vars(sys.modules.get("vrampool", sys)).get("__all__"):
-            sys.modules.pop("vrampool", None)
-        print(f"vrampool: process {os.getpid()} runs without the pool: {error}", file=sys.stderr)
-
-
-if __name__.endswith("sitecustomize"):  # the hook for Ray wants only open_package()
-    try:
-        run_hidden_sitecustomize()
-    finally:
-        start()
+# Registered first, so it runs last: after multiprocessing has waited for its children.
+atexit.register(lambda: [finish() for finish in at_exit])
+try:
+    run_hidden_sitecustomize()
+finally:
+    if settings and hasattr(sys, "stdlib_module_names"):  # an older Python can't have vrampool
+        sys.meta_path.insert(0, Finder)
+        _imp.create_dynamic = start_and_load_extension
+        if must_start_now():
+            start()
