@@ -24,6 +24,7 @@ PYTHON_ORDER = [
     "_adapters",
     "_debug",
     "_notebook",
+    "_public",
     "__init__",
     "_trace",
     "_run",

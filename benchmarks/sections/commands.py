@@ -121,12 +121,9 @@ def calls() -> list[Row]:
         label, host = size_label(size), numpy.ones(size, "uint8")
         on_host = "numpy.copyto", each(partial(numpy.copyto, host.copy(), host), number)
         device = vrampool.empty(size, "uint8")
-        rows.append(
-            (f"copy() to the card, {label}", each(partial(vrampool.copy, device, host), number), *on_host)
-        )
-        rows.append(
-            (f"copy() from it, {label}", each(partial(vrampool.copy, host, device), number), *on_host)
-        )
+        for way, ends in (("to", (device, host)), ("from", (host, device))):
+            seconds = each(partial(vrampool.copy, *ends), number)
+            rows.append((f"copy() {way} the card, {label}", seconds, *on_host))
         variable = vrampool.persistent(label, host.copy)
         rows.append((f"on_device(), {label}", each(partial(enter, variable.on_device)), *empty_block))
     return rows

@@ -59,8 +59,7 @@ def test_it_imports_each_library_to_learn_whether_it_can_be_pooled(tmp_path):
         adapter = types.SimpleNamespace(check=lambda: None, hook=lambda: ("pooled", "no snag"))
         sys.modules["vrampool._adapters.sound"] = adapter
         _core.is_simulated = _core.check_cuda_driver = lambda: False
-        sys.argv[1:] = ["doctor"]
-        _cli.main()
+        _cli.main(["doctor"])
     """
     rows = rows_of(run_python(code, COLUMNS="1000").stdout)
     assert rows["sound 1.2"] == "pooled: no snag"

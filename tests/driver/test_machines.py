@@ -6,14 +6,12 @@ import pytest
 from support import run_python
 
 PRELUDE = """
-import pytest, typer, vrampool
+import pytest, vrampool
 from support import GIB, MIB, Stream, holds_only, simulator
-from vrampool import _core
-from vrampool._cli import doctor as command
+from vrampool import _cli, _core
 
 def doctor():
-    with pytest.raises(typer.Exit):
-        command.doctor()
+    _cli.main(["doctor"])
 
 def use_memory(device=0):
     pool, stream = vrampool.pool(device=device), Stream(device)

@@ -134,8 +134,7 @@ def test_a_missing_extra_gets_one_line():
         import sys
         sys.modules["prometheus_client"] = None
         from vrampool._cli import main
-        sys.argv[1:] = ["metrics"]
-        main()
+        main(["metrics"])
     """
     (line,) = run_python(code, check=False).stderr.splitlines()
     assert line.endswith("pip install 'vrampool[metrics]'")

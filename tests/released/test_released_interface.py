@@ -186,7 +186,8 @@ def test_the_fixture_fails_only_a_test_that_leaks(tmp_path):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_keeps_its_flags(command):
-    rows = re.findall(r"^  (-[\w-]+(?:, -[\w-]+)*)( \S+)?", cli(command, "--help").stdout, re.MULTILINE)
+    text = cli(command, "--help").stdout
+    rows = re.findall(r"(?:^  |, )(-[\w-]+(?:, -[\w-]+)*)( [A-Z][\w.]*)?", text, re.MULTILINE)
     listed = {name + "=" * bool(value) for names, value in rows for name in names.split(", ")}
     assert {*COMMANDS[command], "--help"} <= listed
 

@@ -53,6 +53,15 @@ def test_the_program_sees_what_plain_python_shows_it(program):
 
 
 @pytest.mark.parametrize(
+    "options",
+    [["--limit=1GiB"], ["--share", "--limit", "2GiB", "--limit", "1GiB"], ["--limit", "1GiB", "--"]],
+)
+def test_the_options_end_where_the_program_begins(options):
+    result = run(*options, "sh", "-c", 'echo $VRAMPOOL_LIMIT "$@"', "sh", "--share", "-h")
+    assert result.stdout == "1GiB --share -h\n"
+
+
+@pytest.mark.parametrize(
     ("code", "status"), [("pass", 0), ("raise SystemExit(7)", 7), ("1 / 0", 1), ("import os; os._exit(9)", 9)]
 )
 def test_the_exit_status_is_kept_and_nothing_is_left_behind(code, status):

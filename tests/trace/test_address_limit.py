@@ -13,9 +13,7 @@ ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
 @pytest.fixture(scope="module")
 def limit():
     """In KiB: enough to start the command, and 100 MiB more."""
-    code = (
-        "import vrampool._cli.replay, vrampool._trace.address_limit as own; print(own.mapped_bytes() >> 10)"
-    )
+    code = "import vrampool._cli.replay; print(vrampool._trace.address_limit.mapped_bytes() >> 10)"
     return int(run_python(code, **ONE_THREAD).stdout) + (100 << 10)
 
 

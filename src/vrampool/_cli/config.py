@@ -4,21 +4,13 @@ import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 import vrampool
 from vrampool import _core
 from vrampool._base.errors import Error
 
 
-def config(
-    cflags: Annotated[bool, typer.Option("--cflags", help="Flags to compile with.")] = False,
-    libs: Annotated[bool, typer.Option("--libs", help="Flags to link with.")] = False,
-    cmake_dir: Annotated[bool, typer.Option("--cmake-dir", help="The value for vrampool_DIR.")] = False,
-) -> None:
-    """Print how C++ code builds against the pool. The flags suit both g++ and nvcc."""
+def config(cflags: bool, libs: bool, cmake_dir: bool) -> None:
     package = Path(vrampool.__file__).parent
     if not (cflags or libs or cmake_dir):
         raise Error("say what to print: --cflags, --libs or --cmake-dir")

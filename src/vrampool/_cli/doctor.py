@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-import typer
 from rich.table import Table
 
 import vrampool
@@ -23,7 +22,6 @@ _TRAITS = {"descriptor": "file descriptors", "rdma": "RDMA", "fabric": "fabric h
 
 
 def doctor() -> None:
-    """Show the driver, the devices and each library: pooled or not, and why."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -45,7 +43,8 @@ def doctor() -> None:
     for row in libraries:
         table.add_row(*row)
     stdout.print(table)
-    raise typer.Exit(0 if is_usable else 1)
+    if not is_usable:
+        sys.exit(1)
 
 
 def _libraries() -> Iterator[tuple[str, str]]:

@@ -3,9 +3,6 @@
 import contextlib
 import errno
 import signal
-from typing import Annotated
-
-import typer
 
 from vrampool import _core
 from vrampool._base.errors import Error
@@ -17,13 +14,7 @@ _ADVICE = {
 }
 
 
-def metrics(
-    port: Annotated[int, typer.Option(help="0 takes any that is free.")] = 9863,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 lets other machines in.")
-    ] = "127.0.0.1",
-) -> None:
-    """Serve what `top` shows, for Prometheus."""
+def metrics(port: int, host: str) -> None:
     try:
         from prometheus_client import CollectorRegistry, start_http_server
 

@@ -1,4 +1,4 @@
-"""Shows how far long work has come: a bar on a terminal, and now and then a line in a log."""
+"""What `replay` and `report` say as they work."""
 
 import time
 from collections.abc import Iterator
@@ -7,13 +7,21 @@ from contextlib import contextmanager
 from rich import progress as bars
 
 from vrampool._cli.output import say, stderr
-from vrampool._trace.model import Progress
+from vrampool._trace.model import Progress, Trace
 
 _SECONDS_BETWEEN_LINES = 10.0
 
 
+def say_what_was_left_out(trace: Trace) -> None:
+    for warning in trace.warnings:
+        say(f"warning: {trace.path}: {warning}", "yellow")
+    for note in trace.notes():
+        say(f"{trace.path}: {note}")
+
+
 @contextmanager
 def shown_progress() -> Iterator[Progress]:
+    """A bar on a terminal, and now and then a line in a log."""
     if not stderr.is_interactive:
         yield _Lines()
         return

@@ -2,16 +2,15 @@
 
 import json
 import os
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Any
 
-import typer
 from rich.table import Table
 
 from vrampool import _core
 from vrampool._base.errors import Error
 from vrampool._cli.output import say, stdout
-from vrampool._cli.progress import shown_progress
-from vrampool._cli.traces import TracePath, say_what_was_left_out
+from vrampool._cli.progress import say_what_was_left_out, shown_progress
 from vrampool._pool.pools import Pool, pool
 from vrampool._trace.address_limit import limit_in_the_way, naming_host_shortage
 from vrampool._trace.model import KINDS, Format, History, Trace, TraceError, counted
@@ -21,23 +20,14 @@ from vrampool._trace.simulate import find_smallest_limit, simulate
 
 
 def replay(
-    path: TracePath,
-    limit: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Cap on reserved memory, such as 20GiB or 90%.")
-    ] = None,
-    smallest_limit: Annotated[
-        bool, typer.Option("--smallest-limit", help="Find the least memory that it needs. Uses no GPU.")
-    ] = False,
-    passes: Annotated[int, typer.Option(metavar="N", help="Serve the trace N times from one pool.")] = 1,
-    device: Annotated[
-        int | None, typer.Option(metavar="N", help="Which of the trace's devices. Default: the fullest.")
-    ] = None,
-    kind: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Which of its memory: device, pinned or managed.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    path: Path,
+    limit: str | None,
+    smallest_limit: bool,
+    passes: int,
+    device: int | None,
+    kind: str | None,
+    as_json: bool,
 ) -> None:
-    """Serve a trace from the pool, and show how much memory that took."""
     if passes < 1:
         raise Error(f"--passes must be 1 or more, not {passes}")
     if kind not in (None, *KINDS):

@@ -1,9 +1,6 @@
 """`vrampool trim`, `sleep`, `wake`, `pause` and `resume`: requests to a running job."""
 
 import os
-from typing import Annotated
-
-import typer
 
 from vrampool import _core
 from vrampool._base.arguments import to_seconds
@@ -13,37 +10,24 @@ from vrampool._base.tables import printable
 from vrampool._neighbours.family import members_of
 from vrampool._neighbours.jobs import Call, Request, answered, ask_all, failure_of, standstill
 
-Pid = Annotated[
-    int, typer.Argument(metavar="PID", help="A process of yours. Its descendants and fellow ranks count too.")
-]
-Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for its GPU work to end.")]
 
-
-def trim(pid: Pid) -> None:
-    """Make a running job give its unused memory back."""
+def trim(pid: int) -> None:
     job = _find(pid)
     _report(job, ask_all(job, Request.trim))
 
 
-def sleep(
-    pid: Pid,
-    deep: Annotated[bool, typer.Option("--deep", help="Take its contexts off the card too.")] = False,
-    timeout: Timeout = 30,
-) -> None:
-    """Move a running job's memory off the card, until its next GPU work."""
+def sleep(pid: int, deep: bool = False, timeout: float = 30) -> None:
     job = _find(pid)
     with standstill(job, to_seconds(timeout, "--timeout", may_be_endless=True)):
         _report(job, ask_all(job, Request.sleep_deeply if deep else Request.sleep))
 
 
-def wake(pid: Pid) -> None:
-    """Bring a sleeping job's memory back to the card."""
+def wake(pid: int) -> None:
     job = _find(pid)
     _report(job, ask_all(job, Request.wake))
 
 
-def pause(pid: Pid, timeout: Timeout = 30) -> None:
-    """Move a running job off the card, and hold its GPU work until `resume`."""
+def pause(pid: int, timeout: float = 30) -> None:
     job = _find(pid)
     with standstill(job, to_seconds(timeout, "--timeout", may_be_endless=True)):
         # Whole or not at all: a rank that ran on would time out.
@@ -57,8 +41,7 @@ def pause(pid: Pid, timeout: Timeout = 30) -> None:
         _report(job, answers)
 
 
-def resume(pid: Pid) -> None:
-    """Let a paused job go on. It wakes at its next GPU work, as soon as there is room."""
+def resume(pid: int) -> None:
     job = _find(pid)
     answers = ask_all(job, Request.resume)
     for before, call in zip(job, answers, strict=True):

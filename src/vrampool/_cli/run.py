@@ -5,9 +5,7 @@ import os
 import signal
 import time
 from pathlib import Path
-from typing import Annotated, NoReturn
-
-import typer
+from typing import NoReturn
 
 from vrampool import _core
 from vrampool._base.arguments import to_bytes, to_seconds
@@ -18,43 +16,16 @@ from vrampool._run.command import Command, resolve, why_unreachable
 
 
 def run(
-    program: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="COMMAND...", help="Any command, a Python script, or -m MODULE."),
-    ] = None,
-    limit: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="Cap on each device pool of each process, such as 20GiB or 90%."),
-    ] = None,
-    everything: Annotated[
-        bool, typer.Option("--everything", help="Pool plain cudaMalloc memory in Python processes too.")
-    ] = False,
-    overflow: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="Host memory that each device pool may grow into when it is full."),
-    ] = None,
-    share: Annotated[
-        bool, typer.Option("--share", help="Give unused memory to your other processes when they are short.")
-    ] = False,
-    sleep_when_idle: Annotated[
-        float | None,
-        typer.Option(metavar="S", help="After S seconds with no GPU work, sleep when they need the room."),
-    ] = None,
-    record: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", help="Write a trace. Child processes write FILE with their id in its name."
-        ),
-    ] = None,
-    lines: Annotated[
-        bool, typer.Option("--lines", help="Note the Python line that made each block.")
-    ] = False,
-    report: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write an HTML report as each process ends.")
-    ] = None,
+    program: list[str],
+    limit: str | None,
+    everything: bool,
+    overflow: str | None,
+    share: bool,
+    sleep_when_idle: float | None,
+    record: Path | None,
+    lines: bool,
+    report: Path | None,
 ) -> None:
-    """Run an unchanged program on the pool, its child processes too, then print who used what."""
-    program = program or []
     command = resolve(program)
     _check_settings(limit, overflow)
     idle = None if sleep_when_idle is None else to_seconds(sleep_when_idle, "--sleep-when-idle")
@@ -108,9 +79,8 @@ def _replace_process(command: Command, settings: launch.Settings) -> NoReturn:
     except OSError as error:
         Path(settings.usage_file).unlink(missing_ok=True)
         hints = {errno.ENOEXEC: ". A script needs a #! line", errno.ENOENT: ". Its interpreter is missing"}
-        raise Error(
-            f"can't start {command.words[0]}: {error.strerror}{hints.get(error.errno or 0, '')}"
-        ) from None
+        cause = f"{error.strerror}{hints.get(error.errno or 0, '')}"
+        raise Error(f"can't start {command.words[0]}: {cause}") from None
 
 
 def _check_outputs(program: list[str], record: Path | None, lines: bool, report: Path | None) -> None:

@@ -12,9 +12,7 @@ import termios
 import time
 import tty
 from collections.abc import Callable, Iterator
-from typing import Annotated
 
-import typer
 from rich.console import Group, OverflowMethod, RenderableType
 from rich.live import Live
 from rich.table import Table
@@ -36,10 +34,7 @@ _PARTS = {"In use": ("█", "green"), "Unused": ("▓", "yellow"), "Outside": ("
 _PLAIN = dict(zip(_PARTS, "#=+.", strict=True))
 
 
-def top(
-    as_json: Annotated[bool, typer.Option("--json", help="Print one list of processes, and exit.")] = False,
-) -> None:
-    """Show every process on each card, live. Prints once when it is not on a terminal."""
+def top(as_json: bool) -> None:
     _core.check_environment()
     if as_json:
         overview = look()
