@@ -26,7 +26,7 @@ from vrampool._trace.model import KINDS, Skipped, TraceError, no_progress
 from vrampool._trace.read import read_trace
 from vrampool._trace.replay import replay_history
 from vrampool._trace.report import write_report
-from vrampool._trace.summary import summarise
+from vrampool._trace.summary import Summary
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 RMM_ROWS = list(csv.reader((SAMPLES / "rmm_log.dev0.csv").read_text().splitlines()))
@@ -229,15 +229,15 @@ def check_summary(rng, history):
             (asleep if sleeps else live).pop(~event)
         peak = max(peak, sum(live.values()))
     held = [*live.values(), *asleep.values()]
-    summary = summarise(history, history.reserved, rng.choice([10, 20_000]))
+    summary = Summary(history, history.reserved, rng.choice([10, 20_000]))
     timeline = summary.timeline
     assert peak == history.peak_live == summary.at_peak.total.nbytes
     assert peak == sum(band[timeline.peak] for band in timeline.by_library)
     assert (summary.never_freed.total.blocks, summary.never_freed.total.nbytes) == (len(held), sum(held))
-    assert sum(counts.sum() for counts in summary.spread.by_library) == len(history.sizes)
+    assert sum(counts.sum() for counts in summary.counts_by_library) == len(history.sizes)
     assert timeline.times.tolist() == sorted(timeline.times)
     if stretches := summary.paging_stretches:
-        assert sum(each.paged.bytes_in for each in stretches) == summary.paged.bytes_in >= 0
+        assert sum(paged.bytes_in for *_, paged in stretches) == summary.paged.bytes_in >= 0
     if timeline.recorded is not None:
         assert 0 <= timeline.recorded.min() <= timeline.recorded.max() == history.reserved.totals.max()
     if history.failures:

@@ -158,7 +158,7 @@ def test_mig_instances_are_parts_of_their_card(start, monkeypatch):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvmlDevice{name}", answer)
-    monkeypatch.setattr(nvml, "cards", lambda: list(nvml._cards(pynvml)))
+    monkeypatch.setattr(nvml, "cards", lambda: list(nvml._cards()))
     monkeypatch.setattr(_core, "is_simulated", lambda: False)
     assert [(card.device, card.name, len(card.processes)) for card in overview.look().cards] == [
         (0, "A card, instance 0", 0),

@@ -276,17 +276,10 @@ def test_a_broken_file_is_refused(load, content, message):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_an_oversized_file_is_refused_before_its_rows_are_read(load, monkeypatch, pack):
+def test_an_oversized_file_is_refused(load, monkeypatch, pack):
     monkeypatch.setattr(source, "MAX_UNPACKED_BYTES", 10_000)
-    monkeypatch.setattr(source, "_CHUNK_BYTES", 100)
     with pytest.raises(TraceError, match="over the limit of 10,000 bytes unpacked"):
-        load(pack((HEADER + "\n" * 2_000 + "a broken row" + "\n" * 10_000).encode()))
-
-
-def test_a_gzip_file_that_was_measured_first_is_still_read(load, monkeypatch):
-    monkeypatch.setattr(source, "MAX_UNPACKED_BYTES", 10_000)
-    monkeypatch.setattr(source, "_CHUNK_BYTES", 7)
-    assert list(load(gzip.compress(CLEAN.encode())).choose().events) == [0, 1, ~0, 2]
+        load(pack((HEADER + "\n" * 10_000).encode()))
 
 
 @pytest.mark.parametrize(("name", "cause"), [("absent.csv", "No such file"), (".", "Is a directory")])

@@ -77,7 +77,7 @@ def keeper_of(array: Any) -> object:
     """What keeps the array's memory alive and at its address, which the array itself may not."""
     if is_tensor(array):
         return array.untyped_storage()
-    if not isinstance(array, numpy.ndarray):
+    if not isinstance(array, (numpy.ndarray, DeviceArray)):
         with contextlib.suppress(TypeError, BufferError, ValueError):
             return memoryview(array)
     return array

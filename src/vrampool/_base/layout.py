@@ -35,10 +35,6 @@ def host_array(memory: Any, shape: tuple[int, ...], dtype: numpy.dtype[Any]) -> 
     return numpy.frombuffer(memory, dtype, math.prod(shape)).reshape(shape)
 
 
-def _packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
-
-
 class Layout(NamedTuple):
     ptr: int
     shape: tuple[int, ...]
@@ -48,7 +44,8 @@ class Layout(NamedTuple):
 
     @classmethod
     def packed(cls, ptr: int, shape: tuple[int, ...], dtype: numpy.dtype[Any]) -> "Layout":
-        return cls(ptr, shape, dtype, _packed_strides(shape, dtype.itemsize))
+        strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
+        return cls(ptr, shape, dtype, tuple(strides))
 
     @property
     def nbytes(self) -> int:
@@ -56,9 +53,12 @@ class Layout(NamedTuple):
 
     @property
     def is_c_contiguous(self) -> bool:
-        packed = _packed_strides(self.shape, self.dtype.itemsize)
-        axes = zip(self.shape, self.strides, packed, strict=True)
-        return self.nbytes == 0 or all(length == 1 or stride == wanted for length, stride, wanted in axes)
+        packed = self.dtype.itemsize
+        for length, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if length != 1 and stride != packed:
+                return 0 in self.shape
+            packed *= length
+        return True
 
     @property
     def is_f_contiguous(self) -> bool:

@@ -11,7 +11,7 @@ from vrampool import _core
 from vrampool._base.errors import Error
 from vrampool._cli.output import say, stdout
 from vrampool._cli.progress import say_what_was_left_out, shown_progress
-from vrampool._pool.pools import Pool, pool
+from vrampool._pool import pools
 from vrampool._trace.address_limit import limit_in_the_way, naming_host_shortage
 from vrampool._trace.model import KINDS, Format, History, Trace, TraceError, counted
 from vrampool._trace.read import read_trace
@@ -64,17 +64,18 @@ def _say_which_pool(trace: Trace, chosen: History) -> None:
 
 def _replay(history: History, passes: int, limit: str | None) -> dict[str, Any]:
     _open_device()
-    served = pool(history.pool.kind)
-    served.overflow = None  # whatever the environment says, or every trace would fit
-    try:
-        served.limit = served.limit if limit is None else limit
-    except ValueError as error:
-        raise Error(f"--limit: {error}") from None
+    pool = pools.pool(history.pool.kind)
+    pool.overflow = None  # whatever the environment says, or every trace would fit
+    if limit is not None:
+        try:
+            pool.limit = limit
+        except ValueError as error:
+            raise Error(f"--limit: {error}") from None
     try:
         with shown_progress() as progress:
             return _figures(history, replay_history(history, passes, progress))
     except DoesNotFit as error:
-        if (size := _simulated_size_in_the_way(served, history.pool.kind)) is None:
+        if (size := _simulated_size_in_the_way(pool, history.pool.kind)) is None:
             raise
         # The pool's own advice, to raise the limit, would not help.
         request = error.cause.partition(": ")[0]
@@ -82,7 +83,7 @@ def _replay(history: History, passes: int, limit: str | None) -> dict[str, Any]:
         raise DoesNotFit(error.path, error.where, f"{request}: {advice}") from None
 
 
-def _simulated_size_in_the_way(pool: Pool, kind: str) -> int | None:
+def _simulated_size_in_the_way(pool: pools.Pool, kind: str) -> int | None:
     """The simulated device's size, if that is what bounds the pool."""
     if not _core.is_simulated() or kind == "pinned":
         return None

@@ -110,10 +110,10 @@ def _check_outputs(program: list[str], record: Path | None, lines: bool, report:
 def _check_settings(limit: str | None, overflow: str | None) -> None:
     """Refuses now what the program would trip over only at its first allocation."""
     _core.check_environment()
-    for option, size in [("--limit", limit), ("--overflow", overflow)]:
-        try:
-            nbytes = 0 if size is None else to_bytes(size, 0)
-            if option == "--overflow":
-                _core.check_overflow(nbytes)
-        except Error as error:
-            raise Error(f"{option}: {error}") from None
+    option = "--limit"
+    try:
+        to_bytes(0 if limit is None else limit, 0)
+        option = "--overflow"
+        _core.check_overflow(to_bytes(0 if overflow is None else overflow, 0))
+    except Error as error:
+        raise Error(f"{option}: {error}") from None

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -46,11 +46,11 @@ def members_of(pid: int) -> list[int]:
     return list(dict.fromkeys(members))
 
 
-def job_of(pid: int, on_cards: Collection[int]) -> int:
+def job_of(pid: int, on_cards: Mapping[int, Identity]) -> int:
     """The highest of its ancestors that is on a card, or the one that started that as a worker."""
     try:
         line = [pid, *(parent.pid for parent in psutil.Process(pid).parents())]
     except psutil.Error:
         return pid
-    highest = max(index for index, each in enumerate(line) if each in on_cards or each == pid)
-    return line[min(highest + identify(line[highest], "").is_worker, len(line) - 1)]
+    highest = max(index for index, each in enumerate(line) if each in on_cards)
+    return line[min(highest + on_cards[line[highest]].is_worker, len(line) - 1)]

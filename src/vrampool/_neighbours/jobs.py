@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 from vrampool import _core
 from vrampool._base.errors import Error
-from vrampool._neighbours.overview import why_not
 
 Call = _core.neighbours.Call
 Request = _core.neighbours.Request
@@ -23,6 +22,13 @@ def answered(calls: list[Call]) -> list[Call]:
     while [call for call in calls if call.listen(1)]:  # in short steps, so that Ctrl-C works
         pass
     return calls
+
+
+def why_not(call: Call) -> str:
+    """Completes a sentence that begins with the process."""
+    if call.state == "silent":
+        return "does not answer: it may be stopped"
+    return "has exited" if call.state == "gone" else f"refused: {call.words}"
 
 
 def failure_of(call: Call) -> str | None:

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import pynvml
+
 from vrampool._base.errors import Error
 
 
@@ -19,54 +21,52 @@ class Card(NamedTuple):
 def cards() -> list[Card]:
     """Raises Error if NVML can't be used. Starts no CUDA context."""
     try:
-        import pynvml
-    except ImportError as error:
-        raise Error(f"{error}: pip install nvidia-ml-py") from None
-    try:
         pynvml.nvmlInit()
         try:
-            return list(_cards(pynvml))
+            return list(_cards())
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         raise Error(str(error)) from None
 
 
-def _cards(nvml: Any) -> Iterator[Card]:
-    for number in range(nvml.nvmlDeviceGetCount()):
+def _cards() -> Iterator[Card]:
+    for number in range(pynvml.nvmlDeviceGetCount()):
         # A container may be denied a card.
-        with contextlib.suppress(nvml.NVMLError):
-            handle = nvml.nvmlDeviceGetHandleByIndex(number)
-            for label, part in _instances(nvml, handle) or [("", handle)]:
-                yield _card(nvml, number, part, label)
+        with contextlib.suppress(pynvml.NVMLError):
+            handle = pynvml.nvmlDeviceGetHandleByIndex(number)
+            for label, part in _instances(handle) or [("", handle)]:
+                yield _card(number, part, label)
 
 
-def _instances(nvml: Any, handle: object) -> list[tuple[str, object]]:
+def _instances(handle: object) -> list[tuple[str, object]]:
     """Of a card that MIG has divided."""
     found = []
-    with contextlib.suppress(nvml.NVMLError):
-        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-            with contextlib.suppress(nvml.NVMLError):
-                found.append((f", instance {index}", nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)))
+    with contextlib.suppress(pynvml.NVMLError):
+        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+            with contextlib.suppress(pynvml.NVMLError):
+                found.append(
+                    (f", instance {index}", pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index))
+                )
     return found
 
 
-def _card(nvml: Any, number: int, handle: object, label: str) -> Card:
+def _card(number: int, handle: object, label: str) -> Card:
     used = total = None
-    with contextlib.suppress(nvml.NVMLError):  # an integrated card has no figures
-        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+    with contextlib.suppress(pynvml.NVMLError):  # an integrated card has no figures
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         used, total = memory.used, memory.total
     computing, drawing = (
-        _users(nvml, ask, handle)
-        for ask in (nvml.nvmlDeviceGetComputeRunningProcesses, nvml.nvmlDeviceGetGraphicsRunningProcesses)
+        _users(ask, handle)
+        for ask in (pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetGraphicsRunningProcesses)
     )
     users = computing + [user for user in drawing if user[0] not in dict(computing)]
-    name = nvml.nvmlDeviceGetName(handle) + label
-    return Card(number, nvml.nvmlDeviceGetUUID(handle), name, used, total, users)
+    name = pynvml.nvmlDeviceGetName(handle) + label
+    return Card(number, pynvml.nvmlDeviceGetUUID(handle), name, used, total, users)
 
 
-def _users(nvml: Any, ask: Any, handle: object) -> list[tuple[int, int | None]]:
+def _users(ask: Any, handle: object) -> list[tuple[int, int | None]]:
     try:
         return [(user.pid, user.usedGpuMemory) for user in ask(handle)]
-    except nvml.NVMLError:
+    except pynvml.NVMLError:
         return []

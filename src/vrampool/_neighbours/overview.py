@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from vrampool import _core
 from vrampool._base.errors import Error
 from vrampool._neighbours import family, nvml
+from vrampool._neighbours.jobs import why_not
 
 
 @dataclass
@@ -80,13 +81,6 @@ def look() -> Overview:
     return Overview(sorted(cards.values(), key=lambda card: card.device), notes)
 
 
-def why_not(call: _core.neighbours.Call) -> str:
-    """Completes a sentence that begins with the process."""
-    if call.state == "silent":
-        return "does not answer: it may be stopped"
-    return "has exited" if call.state == "gone" else f"refused: {call.words}"
-
-
 def _on_card(process: Process) -> int:
     return (process.reserved or 0) + (process.outside or 0)
 
@@ -98,12 +92,13 @@ def _key(uuid: str) -> str:
 
 def _find_jobs(processes: list[Process]) -> None:
     # One with no name has an id of another container's.
-    pids = {process.pid for process in processes if process.pid and process.name}
-    jobs = {pid: family.job_of(pid, pids) for pid in pids}
+    names = {process.pid: process.name for process in processes if process.pid and process.name}
+    on_cards = {pid: family.identify(pid, name) for pid, name in names.items()}
+    jobs = {pid: family.job_of(pid, on_cards) for pid in on_cards}
     sizes = Counter(jobs.values())
     for process in processes:
         if process.pid in jobs:
-            process.name, process.rank, *_ = family.identify(process.pid, process.name)
+            process.name, process.rank, *_ = on_cards[process.pid]
             process.job = jobs[process.pid] if sizes[jobs[process.pid]] > 1 else None
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-import vrampool
 from vrampool import _core
+from vrampool._base.errors import OutOfMemoryError
+from vrampool._pool import pools
 from vrampool._trace.address_limit import limit_in_the_way, out_of_addresses
 from vrampool._trace.model import History, Progress, Reserved, TraceError
 
@@ -34,7 +35,7 @@ class Replay:
 
 def replay_history(history: History, passes: int, progress: Progress) -> Replay:
     """Uses this process's pool of the history's kind, on the current device."""
-    pool = vrampool.pool(history.pool.kind)
+    pool = pools.pool(history.pool.kind)
     server = _Server(history, pool._native)
     caveat = _why_unlike_others(history, pool._native)
     pool.reset_peaks()
@@ -108,7 +109,7 @@ class _Server:
                     try:
                         # Not as a lasting stream: the pool asks each of those at every fence, for good.
                         pointers[block] = allocate(sizes[block], stream, False, owner)
-                    except (vrampool.OutOfMemoryError, ValueError) as error:
+                    except (OutOfMemoryError, ValueError) as error:
                         which_pass = f" in pass {number + 1}" if passes > 1 else ""
                         raise self._refusal(event, which_pass, error) from None
                     if pool.reserved != reserved:

@@ -15,10 +15,10 @@ from vrampool._trace.model import (
     counted,
     no_progress,
 )
-from vrampool._trace.page.render import Section, render
+from vrampool._trace.page.render import render
 from vrampool._trace.read import read_trace
 from vrampool._trace.simulate import simulate
-from vrampool._trace.summary import summarise
+from vrampool._trace.summary import Summary
 
 MOST_POOLS = 16
 # In the whole page. Each costs a few bytes of the file.
@@ -57,9 +57,8 @@ def _check_destination(trace_path: Path, html_path: Path) -> None:
 
 def _pools_to_draw(trace: Trace) -> list[History]:
     """Those that ran out come first, the latest at the top. Then each kind of memory, the fullest first."""
-    failed = sorted(trace.failed_pools, key=lambda each: (each.failures[-1].time, each.failures[-1].row))[
-        ::-1
-    ]
+    failed = sorted(trace.failed_pools, key=lambda each: (each.failures[-1].time, each.failures[-1].row))
+    failed.reverse()
     others = [
         history for history in trace.pools if not history.failures and (history.peak_live or not failed)
     ]
@@ -82,13 +81,14 @@ def _share_steps(histories: list[History]) -> dict[PoolName, int]:
     return shares
 
 
-def _make_section(history: History, most_steps: int, progress: Progress) -> Section:
+def _make_section(history: History, most_steps: int, progress: Progress) -> Summary:
     is_recorded = history.recorded_peak_reserved is not None
-    replay, notes = None, []
+    simulated, peak, notes = None, 0, []
     # A snapshot's own figure is PyTorch's, and says nothing of what this pool would hold.
     if len(history.events) and (history.format is Format.SNAPSHOT or not is_recorded):
         try:
             replay = simulate(history, 1, None, progress)
+            simulated, peak = replay.reserved, replay.peak_reserved
             notes.append(
                 ("" if is_recorded else "The trace does not say what was reserved. ")
                 + "The simulated line shows what vrampool would reserve, from a replay with no GPU."
@@ -101,10 +101,11 @@ def _make_section(history: History, most_steps: int, progress: Progress) -> Sect
                 f"There is no line for vrampool, because a simulated replay failed{where}: {error.cause}"
             )
     progress("Summarising", None)
-    summary = summarise(history, replay.reserved if replay else None, most_steps)
+    summary = Summary(history, simulated, most_steps, peak)
     if summary.timeline.is_thinned:
         notes.append(
             f"The chart has {len(summary.timeline.events):,} points for {len(history.events):,} events. "
             "It keeps each band's high in each stretch, and the readout names the event that it shows."
         )
-    return Section(history, summary, replay.peak_reserved if replay else None, notes)
+    summary.notes = notes
+    return summary

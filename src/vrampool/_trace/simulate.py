@@ -6,8 +6,8 @@ A pool remembers its past, so each replay has a process of its own, just as `vra
 import os
 from bisect import bisect_left
 
-import vrampool
 from vrampool import _core
+from vrampool._pool.pools import pool
 from vrampool._trace.address_limit import limit_in_the_way, out_of_addresses
 from vrampool._trace.child import ChildDied, run_in_child
 from vrampool._trace.model import History, Progress, TraceError
@@ -35,7 +35,7 @@ def simulate(history: History, passes: int, limit: int | None, progress: Progres
 
 
 def _replay_under(history: History, passes: int, limit: int | None, progress: Progress) -> Replay:
-    vrampool.pool(history.pool.kind).limit = limit
+    pool(history.pool.kind).limit = limit
     return replay_history(history, passes, progress)
 
 

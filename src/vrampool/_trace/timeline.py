@@ -1,7 +1,6 @@
 """A pool's state after each step: the start, an event, a change in reserved bytes, or a failed request."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
@@ -10,74 +9,58 @@ from numpy.typing import NDArray
 from vrampool._trace.model import History, Integers, Labels, Reserved, Seconds
 
 
-@dataclass(frozen=True)
 class Timeline:
     """By step. A long history keeps only some of its steps, but each is a state that it really had."""
 
-    # How many events have happened.
-    events: Integers
-    times: Seconds
-    # Live and sleeping bytes, in the order of the bands.
-    by_library: list[Integers]
-    by_region: list[Integers]
-    asleep_by_library: list[Integers]
-    asleep_by_region: list[Integers]
-    # Reserved bytes, as the trace has them and as a replay does.
-    recorded: Integers | None
-    simulated: Integers | None
-    asleep: Integers | None
-    # The steps of the first peak, and of each of the history's failures.
-    peak: int
-    failures: list[int]
-    is_thinned: bool
+    def __init__(
+        self,
+        history: History,
+        libraries: Labels[str],
+        regions: Labels[str],
+        simulated: Reserved | None,
+        most_steps: int,
+    ) -> None:
+        events, times, recorded, failures = _all_steps(history)
+        changes, asleep_changes, blocks = history.changes(), history.asleep_changes(), history.blocks()
+        live = _sums(changes)[events]
+        replayed = (
+            None if simulated is None else _totals(simulated)[np.searchsorted(simulated.positions, events)]
+        )
+        asleep = _sums(asleep_changes)[events] if history.sleeps.any() else None
+        library_bands = _bands(libraries, blocks)
+        region_bands = _bands(regions, blocks) if any(regions.values) else []
 
+        steps = np.arange(len(events))
+        self.is_thinned = len(steps) > most_steps
+        if self.is_thinned:
+            totals = [live, -live, *(line for line in (recorded, replayed, asleep) if line is not None)]
+            # Any band may be shown alone. Each line is as long as the trace, so they come one at a time.
+            parts = [
+                (band, amounts)
+                for band in library_bands + region_bands
+                for amounts in (changes, asleep_changes)
+                if not band.all() and amounts[band].any()
+            ]
+            lines = chain(totals, (_sums(amounts * band)[events] for band, amounts in parts))
+            stretches = max(most_steps // (2 * (2 + len(totals) + len(parts))), 1)
+            steps = np.union1d(_telling_steps(times, lines, stretches), failures)
 
-def make_timeline(
-    history: History,
-    libraries: Labels[str],
-    regions: Labels[str],
-    simulated: Reserved | None,
-    most_steps: int,
-) -> Timeline:
-    events, times, recorded, failures = _all_steps(history)
-    changes, asleep_changes, blocks = history.changes(), history.asleep_changes(), history.blocks()
-    live = _sums(changes)[events]
-    replayed = None if simulated is None else _totals(simulated)[np.searchsorted(simulated.positions, events)]
-    asleep = _sums(asleep_changes)[events] if history.sleeps.any() else None
-    library_bands = _bands(libraries, blocks)
-    region_bands = _bands(regions, blocks) if any(regions.values) else []
+        def by_band(bands: list[NDArray[np.bool_]], amounts: Integers) -> list[Integers]:
+            return [_sums(amounts * band)[events[steps]] for band in bands]
 
-    steps = np.arange(len(events))
-    if is_thinned := len(steps) > most_steps:
-        totals = [live, -live, *(line for line in (recorded, replayed, asleep) if line is not None)]
-        # Any band may be shown alone. Their lines are made one at a time, as each is as long as the trace.
-        parts = [
-            (band, amounts)
-            for band in library_bands + region_bands
-            for amounts in (changes, asleep_changes)
-            if not band.all() and amounts[band].any()
-        ]
-        lines = chain(totals, (_sums(amounts * band)[events] for band, amounts in parts))
-        stretches = max(most_steps // (2 * (2 + len(totals) + len(parts))), 1)
-        steps = np.union1d(_telling_steps(times, lines, stretches), failures)
-
-    def by_band(bands: list[NDArray[np.bool_]], amounts: Integers) -> list[Integers]:
-        return [_sums(amounts * band)[events[steps]] for band in bands]
-
-    return Timeline(
-        events=events[steps],
-        times=times[steps],
-        by_library=by_band(library_bands, changes),
-        by_region=by_band(region_bands, changes),
-        asleep_by_library=by_band(library_bands, asleep_changes),
-        asleep_by_region=by_band(region_bands, asleep_changes),
-        recorded=None if recorded is None else recorded[steps],
-        simulated=None if replayed is None else replayed[steps],
-        asleep=None if asleep is None else asleep[steps],
-        peak=int(live[steps].argmax()),
-        failures=np.searchsorted(steps, failures).tolist(),
-        is_thinned=is_thinned,
-    )
+        self.events, self.times = events[steps], times[steps]  # the first is how many have happened
+        # Live and sleeping bytes, in the order of the bands.
+        self.by_library = by_band(library_bands, changes)
+        self.by_region = by_band(region_bands, changes)
+        self.asleep_by_library = by_band(library_bands, asleep_changes)
+        self.asleep_by_region = by_band(region_bands, asleep_changes)
+        self.asleep = None if asleep is None else asleep[steps]
+        # Reserved bytes, as the trace has them and as a replay does.
+        self.recorded = None if recorded is None else recorded[steps]
+        self.simulated = None if replayed is None else replayed[steps]
+        # The steps of the first peak, and of each of the history's failures.
+        self.peak = int(live[steps].argmax())
+        self.failures: list[int] = np.searchsorted(steps, failures).tolist()
 
 
 def _bands(groups: Labels[str], blocks: Integers) -> list[NDArray[np.bool_]]:

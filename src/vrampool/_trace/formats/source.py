@@ -16,20 +16,13 @@ MAX_UNPACKED_BYTES = 4 << 30
 _CHUNK_BYTES = 1 << 16
 # Enough to tell the format by.
 _START_BYTES = 4096
-_BEST_GZIP_RATIO = 1032
-# A file that is no trace at all shows it within this many chunks, and so is refused without being measured.
-_CHUNKS_BEFORE_MEASURING = 8
 
 
 class Source:
     def __init__(self, path: Path, file: io.BufferedReader, progress: Progress) -> None:
         self.path = path
         self.gzip_ends_early = False
-        self._file, self._progress = file, progress
-        self._is_gzip = file.peek(2).startswith(b"\x1f\x8b")
-        self._size = os.fstat(file.fileno()).st_size if file.seekable() else 0
-        self._check_size(self._size)
-        chunks = self._chunks_with_progress()
+        chunks = self._unpack(file, progress)
         self.start = b""
         # A pipe, or a gzip file of several members, can hand over a byte at a time.
         while len(self.start) < _START_BYTES and (chunk := next(chunks, b"")):
@@ -44,38 +37,21 @@ class Source:
     def first_text(self) -> str:
         return self.start[:_START_BYTES].decode(self.encoding, "replace")
 
-    def _check_size(self, size: int) -> None:
-        if size > MAX_UNPACKED_BYTES:
-            cause = f"is over the limit of {MAX_UNPACKED_BYTES:,} bytes unpacked; use a part of it"
-            raise TraceError(self.path, None, cause)
-
-    def _unpack(self, file: io.BufferedReader) -> Iterator[bytes]:
-        unpacked = gzip.GzipFile(fileobj=file) if self._is_gzip else file
+    def _unpack(self, file: io.BufferedReader, progress: Progress) -> Iterator[bytes]:
+        packed_size = os.fstat(file.fileno()).st_size if file.seekable() else 0
+        unpacked = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         size = 0
         try:
             # Unlike read, read1 hands over everything that comes before a premature end.
             while chunk := unpacked.read1(_CHUNK_BYTES):
                 size += len(chunk)
-                self._check_size(size)
+                if max(size, packed_size) > MAX_UNPACKED_BYTES:
+                    cause = f"is over the limit of {MAX_UNPACKED_BYTES:,} bytes unpacked; use a part of it"
+                    raise TraceError(self.path, None, cause)
+                progress("Reading", file.tell() / packed_size if packed_size else None)
                 yield chunk
         except EOFError:
             self.gzip_ends_early = True
-
-    def _measure(self) -> None:
-        """A gzip file's own record of its size wraps at 4 GiB, but unpacking is far quicker than parsing."""
-        if self._is_gzip and self._size * _BEST_GZIP_RATIO > MAX_UNPACKED_BYTES:
-            position = self._file.tell()
-            self._file.seek(0)
-            for _ in self._unpack(self._file):
-                self._progress("Checking the size", self._file.tell() / self._size)
-            self._file.seek(position)
-
-    def _chunks_with_progress(self) -> Iterator[bytes]:
-        for number, chunk in enumerate(self._unpack(self._file)):
-            if number == _CHUNKS_BEFORE_MEASURING:
-                self._measure()
-            self._progress("Reading", self._file.tell() / self._size if self._size else None)
-            yield chunk
 
 
 class Lines:

@@ -4,16 +4,16 @@ import base64
 import gzip
 import json
 import re
-from dataclasses import dataclass
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any
 
+import jinja2
 import numpy as np
+from plotly.offline import get_plotlyjs
 
 from vrampool import _core
-from vrampool._trace.bands import MOST_BANDS
-from vrampool._trace.model import Format, History, Integers, Trace, counted
-from vrampool._trace.summary import Summary
+from vrampool._trace.model import Integers, Trace, counted
+from vrampool._trace.summary import MOST_BANDS, Summary
 
 _SCRIPTS = ("common", "steps", "readout", "timeline", "controls", "spread", "main")
 _LONGEST_NAME = 200
@@ -26,44 +26,9 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#
 _REGION_COLOURS = _COLOURS[3:7] + _COLOURS[:3] + _COLOURS[7:]
 
 
-class Line(NamedTuple):
-    """A total that is drawn over the bands."""
-
-    name: str
-    dash: str
-    values: Integers
-    peak: int
-
-
-@dataclass(frozen=True)
-class Section:
-    history: History
-    summary: Summary
-    simulated_peak: int | None
-    notes: list[str]
-
-    @property
-    def reserved_lines(self) -> list[Line]:
-        timeline, lines = self.summary.timeline, []
-        is_snapshot = self.history.format is Format.SNAPSHOT
-        if timeline.recorded is not None:
-            name = "reserved by PyTorch" if is_snapshot else "reserved"
-            lines.append(Line(name, "solid", timeline.recorded, int(timeline.recorded.max())))
-        if timeline.simulated is not None and self.simulated_peak is not None:
-            dash = "dot" if lines else "solid"
-            lines.append(
-                Line("reserved by vrampool (simulated)", dash, timeline.simulated, self.simulated_peak)
-            )
-        return lines
-
-
-def render(title: str, trace: Trace, sections: list[Section]) -> str:
-    # Imported here, so that the other commands start without them.
-    import jinja2
-    from plotly.offline import get_plotlyjs
-
-    libraries = _colours([section.summary.libraries for section in sections], _COLOURS)
-    regions = _colours([section.summary.regions for section in sections], _REGION_COLOURS)
+def render(title: str, trace: Trace, sections: list[Summary]) -> str:
+    libraries = _colours([section.libraries for section in sections], _COLOURS)
+    regions = _colours([section.regions for section in sections], _REGION_COLOURS)
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_read),
         autoescape=True,
@@ -119,8 +84,8 @@ def _differences(values: Integers) -> list[int]:
     return differences
 
 
-def _chart_data(section: Section, libraries: dict[str, str], regions: dict[str, str]) -> dict[str, Any]:
-    summary, timeline = section.summary, section.summary.timeline
+def _chart_data(summary: Summary, libraries: dict[str, str], regions: dict[str, str]) -> dict[str, Any]:
+    timeline = summary.timeline
 
     def bands(
         names: list[str], colours: dict[str, str], live: list[Integers], asleep: list[Integers]
@@ -138,12 +103,12 @@ def _chart_data(section: Section, libraries: dict[str, str], regions: dict[str, 
     return {
         "events": _differences(timeline.events),
         "microseconds": _differences((timeline.times * 1e6).round().clip(max=2**62).astype(np.int64)),
-        "seconds": min(round(section.history.end, 6), 2**62 / 1e6),
+        "seconds": min(round(summary.history.end, 6), 2**62 / 1e6),
         "libraries": bands(summary.libraries, libraries, timeline.by_library, timeline.asleep_by_library),
         "regions": bands(summary.regions, regions, timeline.by_region, timeline.asleep_by_region),
         "lines": [
             {"name": each.name, "dash": each.dash, "bytes": _differences(each.values)}
-            for each in section.reserved_lines
+            for each in summary.reserved_lines
         ],
         "peak": {"step": timeline.peak, "size": _core.format_size(summary.at_peak.total.nbytes)},
         "failures": [
@@ -152,8 +117,8 @@ def _chart_data(section: Section, libraries: dict[str, str], regions: dict[str, 
                 "size": _core.format_size(failure.size) if failure.size else "an absurd size",
                 "library": _shorten(failure.library),
             }
-            for step, failure in zip(timeline.failures, section.history.failures, strict=True)
+            for step, failure in zip(timeline.failures, summary.history.failures, strict=True)
         ],
-        "bounds": summary.spread.bounds,
-        "counts": [counts.tolist() for counts in summary.spread.by_library],
+        "bounds": summary.size_bounds,
+        "counts": [counts.tolist() for counts in summary.counts_by_library],
     }
