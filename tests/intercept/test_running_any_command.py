@@ -68,6 +68,17 @@ def test_a_python_child_starts_before_a_librarys_first_line_and_hooks_it_after_i
     assert result.stdout.splitlines() == ["on import", outcome], result.stderr
 
 
+def test_a_python_child_that_opens_the_driver_by_itself_is_pooled(run, tmp_path):
+    (tmp_path / "child.py").write_text("""if True:
+        from ctypes import CDLL, byref, c_size_t, c_void_p
+        cuda, context, block = CDLL("libcuda.so.1"), c_void_p(), c_void_p()
+        assert not cuda.cuInit(0) | cuda.cuDevicePrimaryCtxRetain(byref(context), 0)
+        assert not cuda.cuCtxSetCurrent(context) | cuda.cuMemAllocAsync(byref(block), c_size_t(8 << 20), None)
+    """)
+    result = run("sh", "-c", f"{sys.executable} child.py; exit $?")
+    assert re.search(r"child.py +device 0 +8.00 MiB +8.00 MiB", result.stderr), result.stderr
+
+
 def test_a_binary_is_limited_and_keeps_its_exit_status(run, unchanged):
     assert run("--limit", "32MiB", unchanged, 64).returncode == OUT_OF_MEMORY
 

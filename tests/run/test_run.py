@@ -136,11 +136,11 @@ def child_prints(code):
 
 
 def test_a_child_that_cannot_reach_the_driver_loads_nothing_of_vrampool():
-    code = "import decimal, json, sys, zlib; print([name for name in sys.modules if 'vrampool' in name])"
+    code = "import ctypes, numpy, sys, zlib; print([name for name in sys.modules if 'vrampool' in name])"
     assert child_prints(code).stdout == "[]\n"
 
 
-@pytest.mark.parametrize("module", ["ctypes", "psutil", "vrampool._core"])
+@pytest.mark.parametrize("module", ["ctypes; ctypes.CDLL(None)", "psutil", "vrampool._core"])
 def test_a_child_starts_before_it_loads_native_code(module):
     code = f"""
         import importlib.util, os, sys
@@ -162,14 +162,14 @@ def test_a_childs_threads_may_all_be_the_first_to_need_the_pool():
             importlib.import_module(name)
             seen.append("driver" in sys.modules["vrampool._adapters.statuses"].decided)
 
-        seen, names = [], ["ctypes", "psutil", "vrampool", "numpy"]
+        seen, names = [], ["markupsafe", "psutil", "vrampool"]
         together = threading.Barrier(len(names))
         threads = [threading.Thread(target=load, args=[name]) for name in names]
         [thread.start() for thread in threads]
         [thread.join() for thread in threads]
         print(seen)
     """
-    assert child_prints(code).stdout == f"{[True] * 4}\n"
+    assert child_prints(code).stdout == f"{[True] * 3}\n"
 
 
 def test_a_childs_row_covers_exit_handlers_from_before_it_needed_the_pool():
@@ -257,7 +257,7 @@ def test_a_python_without_a_working_vrampool_still_runs(has_broken_copy):
     code = """
         import os, subprocess
         os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].split(os.pathsep)[0] + os.pathsep + "other"
-        code = "import ctypes; print('fine')"
+        code = "import ctypes; ctypes.CDLL(None); print('fine')"
         subprocess.run(["bare/bin/python", "-c", code], stderr=subprocess.STDOUT, check=True)
     """
     *notes, last = run(write("start.py", code)).stdout.splitlines()

@@ -1,7 +1,7 @@
 """`vrampool run` puts this folder first on PYTHONPATH, so every Python that the program starts runs this.
 
 That includes Pythons of other versions, and those that lack vrampool. Most never use a GPU, so this imports
-nothing. It starts the pool just before the first import that could reach the driver.
+nothing. It starts the pool just before the first native code is loaded that could reach the driver.
 """
 
 import _imp
@@ -13,8 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# Those with an adapter, which must not find them half imported, and the standard library's way to any code.
-NEED_THE_POOL = ("vrampool", "torch", "cupy", "numba.cuda", "cuda.core", "rmm", "jax", "ctypes")
+# Besides vrampool, those with an adapter, which must not find them half imported, and the way to any library.
+WATCHED = ("vrampool", "torch", "cupy", "numba.cuda", "cuda.core", "rmm", "jax", "ctypes")
 
 settings = os.environ.get("VRAMPOOL_RUN")  # until they have been applied
 load_extension = _imp.create_dynamic
@@ -24,7 +24,7 @@ at_exit: "list[Any]" = []
 class Finder:
     @staticmethod
     def find_spec(name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        spec = find_elsewhere(name, path) if name in NEED_THE_POOL else None
+        spec = find_elsewhere(name, path) if name in WATCHED else None
         if spec and spec.loader:
             spec.loader = Loader(spec.loader, path)
         return spec
@@ -40,7 +40,7 @@ class Loader:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def create_module(self, spec: "Any") -> "Any":
-        if spec.name != "vrampool":
+        if spec.name not in ("vrampool", "ctypes"):
             start()
             self._loader = find_elsewhere(spec.name, self._path).loader  # now with its adapter's hook
         return self._loader.create_module(spec)
@@ -48,7 +48,20 @@ class Loader:
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
+        if module.__name__ == "ctypes":
+            start_before_opening(module.CDLL)
+        else:
+            start()
+
+
+def start_before_opening(library: "Any") -> None:
+    open_library = library.__init__
+
+    def start_and_open(*arguments: "Any", **keywords: "Any") -> None:
         start()
+        open_library(*arguments, **keywords)
+
+    library.__init__ = start_and_open
 
 
 def find_elsewhere(name: str, path: "Any") -> "Any":
@@ -57,7 +70,7 @@ def find_elsewhere(name: str, path: "Any") -> "Any":
 
 
 def is_foreign(extension: str) -> bool:
-    return extension not in sys.stdlib_module_names and extension != "vrampool._core"
+    return extension.partition(".")[0] not in {*sys.stdlib_module_names, "numpy", "vrampool"}
 
 
 def start_and_load_extension(spec: "Any", *arguments: "Any") -> "Any":
@@ -69,8 +82,10 @@ def start_and_load_extension(spec: "Any", *arguments: "Any") -> "Any":
 def start() -> None:
     """Importing vrampool comes back here, and makes any other thread wait until the pool has started."""
     global settings
+    if not settings or sys.is_finalizing():
+        return
     try:
-        if settings and getattr(find_elsewhere("vrampool", None), "origin", None):
+        if getattr(find_elsewhere("vrampool", None), "origin", None):
             __import__("vrampool")
             if settings:
                 from vrampool._run import launch
@@ -89,7 +104,7 @@ def must_start_now() -> bool:
     is_first = os.environ.get("VRAMPOOL_RUN_FIRST") == str(os.getpid())  # it opens the trace, and warns
     is_embedded = not os.path.basename(os.path.realpath("/proc/self/exe")).startswith("python")
     has_native_code = any(
-        name in NEED_THE_POOL or (str(getattr(module, "__file__", "")).endswith(".so") and is_foreign(name))
+        name in WATCHED or (str(getattr(module, "__file__", "")).endswith(".so") and is_foreign(name))
         for name, module in list(sys.modules.items())
     )
     return is_first or is_embedded or has_native_code
