@@ -21,9 +21,9 @@ class Aliases {
   // Gives a stitched block's parts to a lane.
   void take_apart(Range* block, Lane& lane, Epoch now);
 
-  bool wants_tidying() const { return was_refused_ || mappings_ > most_mappings(); }
+  bool wants_tidying() const { return was_refused_ || mappings_ > most_mappings(kCached); }
   // Aliases can't be dropped before the work on every stream has finished, so they may pile up.
-  bool is_clogged() const { return mappings_ - held_mappings_ > kClogged * most_mappings(); }
+  bool is_clogged() const { return mappings_ - held_mappings_ > most_mappings(kClogged); }
   // The driver is out of mappings or addresses, so the next eviction drops every idle alias.
   void note_refusal() { was_refused_ = true; }
   // Drops the least recently used aliases that no block and no unfinished work can touch, until the rest fit.
@@ -55,9 +55,12 @@ class Aliases {
   Address home_of(Address address) const;
 
  private:
+  // Of the pages that aliases map. Each costs the driver's time to drop.
+  struct Bound {
+    size_t per_page, beside;
+  };
   // With half this cache, loops with changing shapes evict aliases that they need again, and never settle.
-  static constexpr size_t kMappingsPerPage = 4, kSpareMappings = 16384;
-  static constexpr size_t kClogged = 4;
+  static constexpr Bound kCached{4, 16384}, kClogged{32, 32768};
   // Addresses that a new alias keeps, in multiples of its first block.
   static constexpr size_t kRoomToExtend = 4;
 
@@ -109,7 +112,7 @@ class Aliases {
   template <class Visit>
   void for_each_mapped(const std::vector<Piece>& pieces, Visit visit) const;
   size_t count_mapped(const std::vector<Piece>& pieces) const;
-  size_t most_mappings() const { return kMappingsPerPage * pages_.table().size() + kSpareMappings; }
+  size_t most_mappings(Bound bound) const { return bound.per_page * pages_.table().size() + bound.beside; }
 
   CountedDriver& driver_;
   FreeSpace& space_;

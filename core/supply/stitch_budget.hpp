@@ -27,7 +27,7 @@ class StitchBudget {
   }
   void note_waste(size_t waste) { pay(worth_of(waste)); }
   // Whoever trims wants a lean pool, and a smaller one could not pay an old debt.
-  void forgive() { debt_ = 0; }
+  void forgive() { debt_ = repeated_ = 0; }
 
  private:
   // A call takes about as long as writing so much and reading it back.

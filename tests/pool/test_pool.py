@@ -152,8 +152,7 @@ def test_cached_aliases_give_way_when_mappings_run_out(limit):
     pool.limit = limit
     with take_system_mappings(56000 - len(Path("/proc/self/maps").read_text().splitlines())):
         most_mapped = 0
-        for _ in range(1500):
-            size = draws.randint(MIB, 64 * MIB)
+        for size in (size for _ in range(500) for size in [draws.randint(MIB, 64 * MIB)] * 3):
             while pool.in_use + size > 1600 * MIB:
                 live.pop(draws.randrange(len(live))).free()
             live.append(pool.allocate(size, 0))

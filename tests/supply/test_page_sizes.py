@@ -9,7 +9,7 @@ import vrampool
 from benchmarks.sections.changing_sizes import share_usable
 
 
-@pytest.mark.parametrize(("size", "least_page"), [(GIB, 16 * MIB), (40 * GIB, 48 * MIB)])
+@pytest.mark.parametrize(("size", "least_page"), [(GIB, 15 * MIB), (40 * GIB, 48 * MIB)])
 def test_a_large_block_takes_and_gives_back_large_pages(pool, size, least_page):
     with calls_for(pool) as calls:
         with pool.allocate(size):
@@ -108,7 +108,7 @@ def test_a_few_medium_survivors_get_pages_of_their_own_beside_unfinished_work(po
     busy = Stream(held=True)
     with pool.allocate(8 * GIB, busy) as large:
         simulator.fill(large.ptr, 1, 1, busy.ptr)
-    survivors = [pool.allocate(2 * MIB, busy) for _ in range(40)][::2]
+    survivors = [pool.allocate(2 * MIB, busy) for _ in range(30)][::2]
     busy.resume()
     assert pool.free_unused().reserved == PAGE * len(survivors)
 

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from support import GIB, MIB, Stream, simulator
+from support import GIB, KIB, MIB, PAGE, Stream, simulator
 from support.suites.page import calls_for
 
 from benchmarks.sections.changing_sizes import serve
@@ -12,9 +12,9 @@ from benchmarks.sections.changing_sizes import serve
 @pytest.mark.parametrize(
     ("live", "largest", "requests", "most_held", "most_calls"),
     [
-        (2 * GIB, 128 * MIB, 8000, 1.42, 5000),
-        (8 * GIB, 64 * MIB, 50_000, 1.25, 21_000),
-        (60 * GIB, 2 * GIB, 9000, 80 / 60, 136_000),
+        (2 * GIB, 128 * MIB, 8000, 1.39, 1300),
+        (8 * GIB, 64 * MIB, 50_000, 1.2, 2500),
+        (60 * GIB, 2 * GIB, 9000, 1.3, 12_000),
     ],
 )
 def test_sizes_that_never_repeat_soon_stop_being_stitched(
@@ -51,23 +51,54 @@ def test_a_loop_finds_its_aliases_again_among_many_holes(pool, hole, sizes):
     assert pool.reserved < 1.05 * 4000 * hole
 
 
+@pytest.mark.parametrize("streams", [1, 2])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_job_with_changing_shapes_settles_when_it_is_run_again(pool, seed, streams):
+    turns = [Stream() for _ in range(streams)]
+
+    def job():
+        draws, kept = random.Random(seed), []
+        for number in range(21):
+            stream, size = turns[number % streams], draws.randint(40 * MIB, 200 * MIB)
+            step = [pool.allocate(each, stream) for each in [KIB, size, size, 4 * size, size, 4 * size, KIB]]
+            kept = [*kept[-3:], step[4], step[6]]
+            del step
+
+    for _ in range(4):
+        with calls_for(pool) as calls:
+            job()
+    assert calls.count == 0
+    stats = pool.stats()
+    assert stats.peak_reserved < 1.03 * stats.peak_in_use
+
+
+def churn(pool, requests):
+    """Yields the pages that are mapped, as if all were the smallest, every few requests."""
+    draws, live = random.Random(0), []
+    for number in range(requests):
+        size = draws.randint(MIB, 200 * MIB)
+        while pool.in_use + size > 900 * MIB:
+            live.pop(draws.randrange(len(live))).free()
+        live.append(pool.allocate(size, stream=0))
+        if number % 10 == 0:
+            yield simulator.report().mapped_bytes // PAGE
+
+
 def churn_beside_endless_stream(pool, requests):
-    """Yields the mapped bytes over the reserved, every few requests."""
-    endless, draws, live = Stream(held=True), random.Random(0), []
+    endless = Stream(held=True)
     with pool.allocate(1, endless) as waited_for:
         endless.fill(waited_for, 0)
-        for number in range(requests):
-            size = draws.randint(MIB, 200 * MIB)
-            while pool.in_use + size > 900 * MIB:
-                live.pop(draws.randrange(len(live))).free()
-            live.append(pool.allocate(size, stream=0))
-            if number % 10 == 0:
-                yield simulator.report().mapped_bytes / pool.reserved
+        yield from churn(pool, requests)
+
+
+def test_at_its_limit_the_pool_keeps_only_so_many_aliases(pool):
+    pool.limit = GIB
+    assert 16_000 < max(churn(pool, 6000)) < 18_000
 
 
 def test_beside_an_endless_stream_the_pool_grows_rather_than_keep_more_aliases(pool):
     waits = simulator.report().host_waits
-    assert max(churn_beside_endless_stream(pool, 20_000)) < 14
+    assert max(churn_beside_endless_stream(pool, 20_000)) < 10_000
     assert pool.reserved < 2 * GIB
     assert simulator.report().host_waits == waits
 
@@ -76,8 +107,9 @@ def test_at_its_limit_the_pool_waits_only_once_aliases_have_piled_up(pool):
     pool.limit = GIB
     waits = simulator.report().host_waits
     most = most_before_a_wait = 0
-    for mapped in churn_beside_endless_stream(pool, 3000):
+    for mapped in churn_beside_endless_stream(pool, 9000):
         most = max(most, mapped)
         if simulator.report().host_waits == waits:
             most_before_a_wait = most
-    assert 30 < most_before_a_wait <= most < 34
+    assert simulator.report().host_waits > waits
+    assert 40_000 < most_before_a_wait <= most < 42_000
