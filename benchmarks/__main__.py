@@ -25,6 +25,7 @@ from .sections import (
     deep_sleep,
     driver,
     drop_in,
+    first_runs,
     host_memory,
     neighbours,
     no_hook,
@@ -51,6 +52,7 @@ SECTIONS = {
     "driver": driver.run,
     "traces": traces.run,
     "workloads": whole_programs.run,
+    "first-runs": first_runs.run,
     "recording": recording.run,
     "sharing": sharing.run,
     "sleep": sleep.run,
@@ -99,7 +101,7 @@ def parse_options() -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="save every raw sample here, after each step")
     add("--peers", type=names_from(peers.ALL), metavar="A,B", help=f"from {', '.join(peers.ALL)}")
     add("--workloads", type=names_from(workloads.ALL), metavar="A,B", help=f"from {', '.join(workloads.ALL)}")
-    add("--runs", type=int, default=5, metavar="N", help="runs of a workload after its first (default: 5)")
+    add("--runs", type=int, default=5, metavar="N", help="timed runs of a workload (default: 5)")
     add("--finish-peers", action="store_true", help="keep running a peer that holds more than vrampool")
     add("--trace", type=Path, action="append", default=[], metavar="FILE", help="also replay this trace")
     add("--programs", type=names_from(PROGRAMS), metavar="A,B", help=f"from {', '.join(PROGRAMS)}")

@@ -27,7 +27,7 @@ GIVE_BACK, STEP, PLAIN_STEP = (
     "a step with empty_cache, ms",
     "a step without, ms",
 )
-TARGETS = {RANDOM_TIME: 3, RANDOM_HELD: 1.02, GIVE_BACK: 0.5, STEP: 1, PLAIN_STEP: None}
+TARGETS = {RANDOM_TIME: 1.5, RANDOM_HELD: 1, GIVE_BACK: 0.5, STEP: 1, PLAIN_STEP: None}
 
 
 def run(options: Namespace, report: Report) -> None:

@@ -19,7 +19,7 @@ PEERS = ("native", "expandable", "vrampool")
 WEIGHTS = ([4096 * 4096] * 4 + [4096 * 11008] * 3 + [4096] * 2) * 32
 SMALL_TENSORS = 2000
 # Each measure's peer, and the most that vrampool may take of its time.
-TARGETS = {"weights, first": ("expandable", 2), "weights, again": ("expandable", 1), "small": ("native", 1.5)}
+TARGETS = {"weights, first": ("expandable", 1), "weights, again": ("expandable", 1), "small": ("native", 1.5)}
 
 
 def run(options: Namespace, report: Report) -> None:

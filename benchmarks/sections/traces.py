@@ -18,7 +18,7 @@ from typing import Any
 
 from ..card import Card
 from ..commands import output_of
-from ..report import GIB, MIB, Report, Table
+from ..report import GIB, Report, Table
 
 FOLDER = Path(__file__).parents[1] / "traces"
 PASSES = 4
@@ -30,15 +30,14 @@ Replay = dict[str, Any]
 @dataclass(frozen=True)
 class Trace:
     path: Path
-    target_ratio: float = 1.02
-    target_slack: int = 0
+    target_ratio: float = 1.015
 
     @property
     def name(self) -> str:
         return self.path.name.removesuffix(".gz").removesuffix(".csv")
 
     def most_reserved(self, replay: Replay) -> int:
-        return int(self.target_ratio * replay["peak_live"]) + self.target_slack
+        return int(self.target_ratio * replay["peak_live"])
 
 
 class Room:
@@ -63,9 +62,7 @@ class Room:
 
 
 def run(options: Namespace, report: Report) -> None:
-    traces = [Trace(path) for path in sorted(FOLDER.glob("*.csv.gz"))]
-    # Other people's traces were not tuned for, and may be small enough for a few pages to count.
-    traces += [Trace(path, 1.03, 32 * MIB) for path in options.trace]
+    traces = [Trace(path) for path in [*sorted(FOLDER.glob("*.csv.gz")), *options.trace]]
     room = None
     with report.attempt("the GPU"):
         card = Card()

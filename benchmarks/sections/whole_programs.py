@@ -1,7 +1,7 @@
 """The programs of workloads.py under each peer: time, checksum and device memory held.
 
 Each peer has one worker, which keeps its caches between the runs of a workload and gives everything back
-after the last. Every run has a new seed, the same for all peers. The first is reported apart.
+after the last. Every run has a new seed, the same for all peers. The first is not timed.
 
 Time. vrampool and native alternate run by run, and take turns to go first; if the card can't hold both, they
 run one after the other. The figure is the median of the ratios of runs with the same seed. Each of the two
@@ -32,7 +32,7 @@ from ..card import Card
 from ..report import GIB, MIB, Report, Table, say
 from ..worker import START_SECONDS, Worker, installed_among
 
-FIRST_TARGET, TIME_TARGET = 1.08, 1.03
+TIME_TARGET = 1.03
 CHECKSUM_TARGET = 1e-5
 TIMED = ("vrampool", "native")  # vrampool is first, so that native's first limit allows for what it holds
 # The libraries' own pools give memory back only at their limit. Less than this is a plan or a handle.
@@ -184,7 +184,7 @@ def run(options: Namespace, report: Report) -> None:
         entered = list(contest.workers)
         say("Times are vrampool over native. Peers' columns are GiB held; > marks one stopped early.")
         table = Table(
-            {"workload": 17, f"first <= {FIRST_TARGET}": 0, "native s": 0, f"time <= {TIME_TARGET}": 12}
+            {"workload": 17, "native s": 0, f"time <= {TIME_TARGET}": 12}
             | {f"checksum <= {CHECKSUM_TARGET:.0e}": 0, "peers'": 7}
             | dict.fromkeys(entered, 6)
             | {"over best <= 1": 0}
@@ -221,15 +221,10 @@ def finished(results: dict[str, Series], run_count: int) -> dict[str, Series]:
 
 def time_cells(results: dict[str, Series], run_count: int, report: Report) -> list[str]:
     if not finished(results, run_count).keys() >= set(TIMED):
-        return ["-"] * 3
+        return ["-"] * 2
     ours, theirs = ([result["seconds"] for result in results[peer].runs.values()] for peer in TIMED)
-    first, *later = (our / their for our, their in zip(ours, theirs, strict=True))
-    ratio = median(later)
-    return [
-        f"{first:.2f} {report.verdict(first <= FIRST_TARGET)}",
-        f"{median(theirs[1:]):.2f}",
-        f"{ratio:.3f} {report.verdict(ratio <= TIME_TARGET)}",
-    ]
+    ratio = median(our / their for our, their in zip(ours[1:], theirs[1:], strict=True))
+    return [f"{median(theirs[1:]):.2f}", f"{ratio:.3f} {report.verdict(ratio <= TIME_TARGET)}"]
 
 
 def worst_checksum_differences(results: dict[str, Series], run_count: int) -> dict[str, float]:
