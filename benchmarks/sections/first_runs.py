@@ -1,8 +1,9 @@
 """The first run of each program of workloads.py, in which the pool grows from nothing.
 
-Each sample has a new process for vrampool and one for the libraries' own pools, which take turns to go first. A
-process has imported the models and loaded the libraries' kernels. It runs each program once, after collecting
-Python's garbage, and then gives all its memory back. The figure is the median of the samples' ratios.
+Each sample has a new process for vrampool and one for the libraries' own pools, which take turns to go first.
+A process has imported the models and loaded the libraries' kernels. It runs each program once, after
+collecting Python's garbage, and then gives all its memory back. The figure is the median of the samples'
+ratios. The very first run of a program may also fill the libraries' disk caches, which shows in "most".
 """
 
 from argparse import Namespace

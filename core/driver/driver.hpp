@@ -129,6 +129,7 @@ class Driver {
   virtual void release_page(PageHandle page) = 0;
   virtual void map(Address start, size_t size, PageHandle page) = 0;
   virtual void open(Address start, size_t size, std::span<const int> devices) = 0;
+  // It does not wait for kernels, so the caller must know that none uses these addresses.
   virtual void unmap(Address start, size_t size) = 0;
 
   // A file descriptor for the page that is mapped here, which the caller closes.

@@ -1,5 +1,6 @@
 // Tells which frees are safe from all queued work. One fence covers every earlier free, on every stream of
-// every device in use, and needs no stream to be alive.
+// every device in use, and needs no stream to be alive. Another stream gets a freed block only after one,
+// since PyTorch programs count on that.
 #pragma once
 
 #include <algorithm>

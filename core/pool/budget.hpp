@@ -46,7 +46,8 @@ class Budget {
   // The most that the pool may grow by. Needs a DeviceScope.
   size_t room() const {
     size_t most = limit;
-    // Nothing tells how much of it is on the card already, so all of it counts against what is free.
+    // Nothing tells how much of it is on the card already, so all of it counts against what is free. Taking
+    // more can hang a GPU.
     if (setting_.kind == Kind::managed && limit == kNoLimit) most = setting_.driver.memory().free;
     if (overflow_limit > 0) {
       size_t free = setting_.driver.memory().free;

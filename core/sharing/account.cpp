@@ -109,9 +109,10 @@ void Account::export_pages(const Message& request) {
   Sends::Hold loan = lease.loan;
   int device = loan->pool().setting().device;
   std::vector<Address> starts;
+  PageKey last = 0;
   for (uint64_t position : std::span(request.words).subspan(1)) {
     starts.push_back(lease.pages.at(position).start);
-    exported_.insert(key_of(device, lease.pages[position].serial));
+    exported_.insert(last = key_of(device, lease.pages[position].serial));
   }
   lock.unlock();
   DeviceScope scope(process.driver(), device);
@@ -124,12 +125,15 @@ void Account::export_pages(const Message& request) {
   }
   loan.reset();  // with the last answer the borrower can give the block back, before this thread runs again
   send_message(requests_, batch);
+  lock.lock();
+  if (exported_.contains(last)) kept_open_ = std::move(batch.descriptors.back());
 }
 
 void Account::recall(const std::vector<PageKey>& released) {
   std::lock_guard lock(mutex_);
   for (PageKey key : released)
     if (exported_.erase(key)) to_recall_.push_back(key);
+  if (!to_recall_.empty()) kept_open_ = {};
   send_next_recall();
 }
 

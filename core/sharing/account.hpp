@@ -54,6 +54,9 @@ class Account {
   Descriptor notices_;
   std::unordered_map<uint64_t, Lease> leases_;
   std::unordered_set<PageKey> exported_;
+  // One of those. Whenever no export is open on the machine, the driver takes its books for them down and up
+  // again, which takes ten times as long as sending a page.
+  Descriptor kept_open_;
   std::deque<PageKey> to_recall_;
   std::optional<Clock::time_point> recalled_at_;  // of the one recall that is unanswered
 };

@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 /* The package's build and vrampool.__version__ read this line too. */
-#define VRAMPOOL_VERSION "0.3.0"
+#define VRAMPOOL_VERSION "0.4.0"
 
 #ifdef __cplusplus
 extern "C" {
