@@ -172,10 +172,13 @@ void Process::replace(Pool& dead) {
   PoolSetting setting = dead.setting();
   setting.limit = dead.limit();
   std::lock_guard lock(mutex_);
-  for (size_t owner = 0; owner < owners.count(); ++owner)
-    for (Block block : dead.blocks_of(static_cast<Owner>(owner))) dead_blocks_.insert(block.start);
-  has_dead_blocks_ = true;
   auto* fresh = new Pool(setting);
+  for (size_t owner = 0; owner < owners.count(); ++owner) {
+    for (Block block : dead.blocks_of(static_cast<Owner>(owner))) dead_blocks_.insert(block.start);
+    size_t limit = dead.with_ledger([&](Ledger& ledger) { return ledger.by_owner[owner].limit; });
+    fresh->with_ledger([&](Ledger& ledger) { ledger.by_owner[owner].limit = limit; });
+  }
+  has_dead_blocks_ = true;
   if (setting.is_device_memory()) residency.add(*fresh);
   for (Observer* observer : observers_) dead.remove_observer(*observer), fresh->add_observer(*observer);
   auto swap = [&](std::atomic<Pool*>& entry) { entry == &dead ? void(entry = fresh) : void(); };

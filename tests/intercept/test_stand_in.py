@@ -57,6 +57,21 @@ def test_the_pool_works_on_it(on_stand_in, mapping):
     run_python(code, VRAMPOOL_MAPPING=mapping, **on_stand_in)
 
 
+def test_a_librarys_limit_outlasts_the_slabs_that_a_reset_takes(on_stand_in):
+    code = """
+        import pytest, vrampool
+        from vrampool import _core
+        vrampool.install()
+        owner = _core.owner("python")
+        vrampool.pool()._native.set_owner_limit(owner, 8 << 20)
+        vrampool.pool().allocate("4MiB").free()
+        assert cuda.cuDevicePrimaryCtxReset_v2(0) == 0
+        with pytest.raises(vrampool.OutOfMemoryError):
+            vrampool.pool().allocate("9MiB")
+        """
+    run_python(IN_A_CONTEXT + textwrap.dedent(code), VRAMPOOL_MAPPING="slabs", **on_stand_in)
+
+
 @pytest.mark.parametrize("complaint", MISUSES)
 def test_misuse_ends_the_process(on_stand_in, complaint):
     result = run_python(IN_A_CONTEXT + textwrap.dedent(MISUSES[complaint]), check=False, **on_stand_in)

@@ -101,6 +101,22 @@ def test_pages_stay_mapped_until_the_sender_gives_them_up(pool, child):
     assert pool.free_unused().reserved == child(mapped_bytes) == 0
 
 
+def test_the_sender_keeps_one_page_open_and_only_until_it_gives_a_page_up(pool, child):
+    def open_pages():
+        return sum("memfd" in str(link.resolve()) for link in Path("/proc/self/fd").iterdir())
+
+    buffers = [filled(pool, 24 * MIB, b"kept") for _ in range(3)]
+    before = open_pages()
+    for buffer in buffers:
+        assert child(receive, lend(buffer)) == b"kept"
+        child(drop)
+    assert open_pages() == before + 1
+    for buffer in buffers:
+        buffer.free()
+    pool.free_unused()
+    assert open_pages() == before
+
+
 def simulator_refuses_everything(refuses):
     simulator.fail_calls(0, 1000 if refuses else 0, True)
 

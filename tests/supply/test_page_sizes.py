@@ -57,6 +57,17 @@ def test_survivors_between_large_blocks_pin_only_their_own_pages(pool, large, li
     assert pool.free_unused().reserved <= 4 * PAGE
 
 
+def test_medium_blocks_fill_the_scraps_between_large_ones(pool):
+    pool.allocate(4 * GIB, stream=0).free()
+    pairs = [[pool.allocate(size * MIB, stream=0) for size in (100, 28)] for _ in range(32)]
+    for pair in pairs:
+        pair.pop().free()
+        pair.append(pool.allocate(18 * MIB, stream=0))
+    with calls_for(pool) as calls:
+        pairs += [pool.allocate(10 * MIB, stream=0) for _ in range(32)]
+    assert (calls.count, pool.reserved) == (0, pool.in_use)
+
+
 @pytest.mark.parametrize("earlier", [0, GIB, 16 * GIB])
 @pytest.mark.parametrize(("size", "share"), [(2 * MIB, 0.80), (6 * MIB, 0.925), (12 * MIB, 0.98)])
 def test_scattered_survivors_leave_most_of_a_limit_usable(pool, size, share, earlier):
