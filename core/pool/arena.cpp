@@ -73,7 +73,7 @@ Lane* Arena::lane_held_for(const Range* block, bool ordered, CaptureList open) {
 
 void Arena::put_back(Range* block, Lane& lane) {
   blocks_.remove(block);
-  placement_.note_freed(block->size);
+  placement_.note_freed(*block);
   --block->lane->blocks;
   if (&lane != current_lane_ || !lane.stream) unfenced_ += block->size;
   if (!block->stitched) [[likely]]

@@ -18,7 +18,7 @@ class Arena {
  public:
   Arena(const PoolSetting& setting, BlockTable& blocks, const Fences& fences);
 
-  bool has_stitched = false;  // since the pool last started afresh
+  bool has_stitched = false;  // a block that has come back since the pool last started afresh
 
   Lane& lane_for(StreamKey key) { return key == current_key_ ? *current_lane_ : switch_lane(key); }
   Lane& lane_for(std::shared_ptr<Capture> capture, StreamKey key) {
@@ -55,7 +55,7 @@ class Arena {
   // Enters it in the block table, until it is put back.
   void note_placed(Range* block) {
     blocks_.insert(block);
-    placement_.note_placed(block->size);
+    placement_.note_placed(*block);
   }
 
   // Each is null if it finds no room. The first takes constant time.

@@ -34,8 +34,8 @@ class Reclaimer {
   }
   // Memory was wanted that was not at hand, so early fences are worth their cost again.
   void note_need() { fence_gap_ = 0; }
-  // Nothing is in use. A job that runs again meets its cached aliases only if it gets the same places, so the
-  // last one must leave no mark on the free memory.
+  // No block is live and awake. A job that runs again meets its cached aliases only if it gets the same
+  // places, so the last one must leave no mark on the free memory.
   void start_afresh(const Lane& taker);
   void await_dying_graphs(SpinLock::Held& lock);
 

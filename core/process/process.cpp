@@ -24,8 +24,8 @@ Process::Process() {
     if (!pinned) return environment::pinned_limit(host::total_memory());
     return pinned->limit() - pinned->with_ledger([](Ledger& ledger) { return ledger.in_use; });
   };
-  // It heeds no signal but Ctrl-C. That takes the GIL, whose holder may be waiting for a lock of the
-  // caller's.
+  // It heeds only Ctrl-C. Running Python's handlers would take the GIL, whose holder may be waiting for a
+  // lock of the caller's.
   Doorway::await_opening = [] { process.sleeper.checkpoint.restore(Clock::time_point::max(), nullptr); };
   pager.notices.warn = warn;
   sleeper.owner_of_wakes = [] { return process.owners.named("wake"); };

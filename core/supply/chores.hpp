@@ -34,10 +34,7 @@ class Chores {
 
   // For when another failure is already on its way to the caller.
   void attempt() {
-    try {
-      finish();
-    } catch (const std::exception&) {
-    }
+    ignoring_failure([&] { finish(); });
   }
 
  private:

@@ -4,19 +4,22 @@ namespace vrampool::core {
 
 Cut PageSizes::cut(size_t block, size_t reserved, size_t ceiling, size_t overflow,
                    bool has_given_up_stitching) const {
+  bool is_trimming = trims_in_a_row_ >= kTrimming && requested_ <= most_requested_;
+  bool is_huge = block >= rules_.pages_in_a_hurry * rules_.largest_page;
+  size_t most =
+      std::min(rules_.largest_page / (is_trimming || is_huge ? 1 : 2), ceiling / rules_.pages_per_ceiling);
   auto page_of = [&](size_t wanted) {
-    return std::clamp(round_down(std::min(wanted, ceiling / rules_.pages_per_ceiling), kPageSize), kPageSize,
-                      rules_.largest_page);
+    return std::max(round_down(std::min(wanted, most), kPageSize), kPageSize);
   };
   size_t pool = reserved + block, hurried = pool / rules_.pages_in_a_hurry;
 
   // A page in host memory serves only one of its own size, and is slow to make. Such pages waste more, so the
-  // overflow must have room for that. Blocks that share a page move together, so they are not the largest.
+  // overflow must have room for that.
   constexpr size_t kLeastPagesInOverflow = 32;
-  size_t standard = std::bit_floor(page_of(std::min(hurried, rules_.largest_page / 2)));
+  size_t standard = std::bit_floor(page_of(hurried));
   if (overflow >= kLeastPagesInOverflow * standard) return {standard, standard, true};
 
-  if (trims_in_a_row_ >= kTrimming && requested_ <= most_requested_) {
+  if (is_trimming) {
     size_t page = page_of(std::max(hurried, before_trim_ / rules_.pages_in_a_hurry));
     return {page, pool + page <= before_trim_ ? page : kPageSize};
   }

@@ -11,7 +11,10 @@ namespace vrampool::core {
 
 // Only tests change these, to reach every kind of page on a small device.
 struct PageRules {
-  size_t least_coarse_block = 16 * kMiB, largest_page = 64 * kMiB;
+  size_t least_coarse_block = 16 * kMiB;
+  // Since such a block may come to pin any of them, pages of more than half this size are made only for a
+  // block that fills very many, or to go back soon.
+  size_t largest_page = 64 * kMiB;
   // A page is such a share of the pool, which keeps the waste at a peak under 1% at any scale. Growth that is
   // unlikely to leave holes, or that a program does often, is in a hurry.
   size_t pages_per_pool = 384, pages_in_a_hurry = 64;

@@ -44,9 +44,8 @@ Range* PageSupply::obtain(const Need& need) {
   }
   size_t shortfall = could_remake ? shortfall_of(need, space_.holes(need.lane, reach)) : 0;
   if (shortfall > 0 && (shortfall > need.room || reserved() + shortfall > lean_size(need))) {
-    // Only when more fine memory is needed than ever: else a loop would go on remaking what large blocks have
-    // borrowed. Large pages then serve as they are, but not for small blocks, which live longest.
-    if (!(need.is_fine_peak && remake(need, shortfall)) && !need.for_small_blocks) reach.coarsest = kCoarse;
+    // Pages that are not remade serve as they are, but not for small blocks, which live longest.
+    if ((need.may_borrow || !remake(need, shortfall)) && !need.for_small_blocks) reach.coarsest = kCoarse;
     if (Range* range = reuse(need, reach)) return range;
   }
   if (Range* range = obtain(need, reach)) return range;
@@ -74,7 +73,7 @@ Range* PageSupply::obtain(const Need& need, Reach reach) {
   if (auto plain = plan(need, holes)) {
     size_t waste = plain->size - std::min(plain->size, shortfall);
     bool is_lean = waste == 0 || (need.is_peak && reserved() + plain->size <= lean_size(need));
-    if (is_lean || need.budget.is_overdrawn(reserved(), waste) || aliases_.is_clogged())
+    if (is_lean || need.budget.is_overdrawn(reserved(), pages_.capacity(), waste) || aliases_.is_clogged())
       if (Range* range = grow_in_place(need, *plain)) {
         if (!is_lean) need.budget.note_waste(waste);
         return range;
@@ -151,7 +150,7 @@ Cut PageSupply::cut_for(const Need& need) const {
   if (need.zone == kFine) return {};
   size_t ceiling = std::min(reserved() + (need.means.adds_blank_pages ? 0 : need.room), pages_.capacity());
   return need.sizes.cut(need.size, reserved(), ceiling, need.means.overflow,
-                        need.budget.is_overdrawn(reserved()));
+                        need.budget.is_overdrawn(reserved(), pages_.capacity()));
 }
 
 Range* PageSupply::grow_in_place(const Need& need, Pages::Growth growth) {
@@ -166,11 +165,12 @@ Range* PageSupply::grow_in_place(const Need& need, Pages::Growth growth) {
 }
 
 Range* PageSupply::stitch(const Need& need, Reach reach, size_t shortfall) {
-  // Once the pool has its size, new pages change no other block's place. Else a loop would find other scraps
-  // each time round, and never settle.
   Cut cut = cut_for(need);
+  // Once the pool has its size, new pages must change no other block's place. Else a loop would find other
+  // scraps each time round, and never settle.
   Zone zone = !is_for_scraps(need, reserved() + shortfall) ? cut.zone() : need.is_settled ? kSpare : kFine;
-  if (zone == kCoarse) shortfall = cut.round(shortfall, need.room);
+  // Only there does the room allow for what the card has free.
+  if (zone == kCoarse && cut.is_standard) shortfall = cut.round(shortfall, need.room);
   if (shortfall > 0 && !grow(shortfall, need.room, zone, cut)) return nullptr;
   try {
     Finally charge{[&, before = driver_.calls()] { need.budget.note_calls(driver_.calls() - before); }};

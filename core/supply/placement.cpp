@@ -4,7 +4,7 @@ namespace vrampool::core {
 
 void Placement::note_trim(size_t before, size_t after) {
   high_water_ = std::min(high_water_, after);
-  fine_high_water_ = std::min(fine_high_water_, after);
+  fine_high_water_ = fine_in_use_;
   sizes_.note_trim(before, after);
   if (after < before) budget_.forgive();
 }
@@ -20,10 +20,12 @@ Range* Placement::take_at_hand(size_t size, Lane& source) {
     return nullptr;
   }
   // The coarse zone first, which leaves the fine one to the blocks that can use nothing else. Those of a page
-  // or more fill its scraps, which would be wasted.
-  Range* range = size >= kPageSize ? closest_fit(size, source, kCoarse) : nullptr;
-  if (range && sizes_.zone_for(size) == kCoarse) sizes_.note_coarse_block(false);
-  if (range && sizes_.zone_for(size) < sizes_.zone_for(range->size)) range = nullptr;
+  // or more borrow its scraps.
+  Zone zone = sizes_.zone_for(size);
+  bool looks_at_coarse = zone == kCoarse || (size >= kPageSize && may_borrow(size));
+  Range* range = looks_at_coarse ? closest_fit(size, source, kCoarse) : nullptr;
+  if (range && zone == kCoarse) sizes_.note_coarse_block(false);
+  if (range && zone < sizes_.zone_for(range->size)) range = nullptr;
   if (!range) range = closest_fit(size, source, kFine);
   return range ? space_.take(range, size) : nullptr;
 }
@@ -58,7 +60,7 @@ Range* Placement::take_from_supply(Supply& supply, size_t size, Lane& source, si
             .room = 0,
             .high_water = std::max(high_water_, wanted),
             .is_peak = wanted > high_water_,
-            .is_fine_peak = fine_in_use_ + size > fine_high_water_,
+            .may_borrow = may_borrow(size),
             .is_settled = requested_since_peak_ >= reserved};
   Range* range = supply.reuse(need);
   if (!range && means.room) {

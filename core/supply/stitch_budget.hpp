@@ -21,9 +21,11 @@ class StitchBudget {
   }
   void note_calls(uint64_t calls) { debt_ += calls * kBytesPerCall; }
   // Growth is no cure for a small debt, if it wastes much.
-  bool is_overdrawn(size_t reserved, size_t waste = 0) const {
+  bool is_overdrawn(size_t reserved, size_t card, size_t waste = 0) const {
+    // The more of the card the pool has, the more its tightness is worth, whatever the sizes.
+    size_t granted = kCreditInPools / 2 * reserved / kPageSize * reserved / (card / kPageSize);
     size_t earned = std::min(repeated_, kCreditInPools * reserved);
-    return debt_ > kFirstCredit + worth_of(earned + waste);
+    return debt_ > worth_of(std::max({kLeastCredit, granted, earned}) + waste);
   }
   void note_waste(size_t waste) { pay(worth_of(waste)); }
   // Whoever trims wants a lean pool, and a smaller one could not pay an old debt.
@@ -33,8 +35,8 @@ class StitchBudget {
   // A call takes about as long as writing so much and reading it back.
   static constexpr uint64_t kBytesPerCall = 64 * kMiB;
   // An alias serves again only if sizes repeat, so new ones earn no credit and pay little.
-  static constexpr uint64_t kNewSizesPerRepeat = 32, kFirstCredit = 64 * kBytesPerCall;
-  static constexpr int kRecentBits = 4;
+  static constexpr uint64_t kNewSizesPerRepeat = 32, kLeastCredit = 64 * kPageSize;
+  static constexpr int kRecentBits = 6;
   // Loops with changing shapes map up to half as much before their aliases serve again.
   static constexpr uint64_t kCreditInPools = 6;
 

@@ -29,7 +29,7 @@ struct Need {
   size_t room;
   size_t high_water;  // of bytes in use, with this block
   bool is_peak;       // this block raises that
-  bool is_fine_peak;  // or the same for the blocks of the fine zone
+  bool may_borrow;    // large pages, though its zone is the fine one
   bool is_settled;    // as much as the pool holds has been asked for since the last peak
 };
 
