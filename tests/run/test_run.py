@@ -172,6 +172,21 @@ def test_a_childs_threads_may_all_be_the_first_to_need_the_pool():
     assert child_prints(code).stdout == f"{[True] * 3}\n"
 
 
+def test_a_child_starts_though_another_finder_imports_vrampool():
+    """As pytest does, for a package that comes with a plug-in."""
+    code = """
+        import importlib.machinery, sys, types
+
+        def find_spec(name, path, target):
+            return importlib.machinery.PathFinder.find_spec(name) if name == "vrampool" else None
+
+        sys.meta_path.insert(0, types.SimpleNamespace(find_spec=find_spec))
+        import vrampool
+        vrampool.pool().allocate("4MiB")
+    """
+    assert [row[-1] for row in summary(child_prints(code))] == ["python 4.00 MiB"]
+
+
 def test_a_childs_row_covers_exit_handlers_from_before_it_needed_the_pool():
     code = """
         import atexit

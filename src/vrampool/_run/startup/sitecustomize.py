@@ -13,8 +13,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# Besides vrampool, those with an adapter, which must not find them half imported, and the way to any library.
-WATCHED = ("vrampool", "torch", "cupy", "numba.cuda", "cuda.core", "rmm", "jax", "ctypes")
+CORE = "vrampool._core"  # not the package, which pytest's own finder takes, since it comes with a plug-in
+# Besides the core, those with an adapter, which must not find them half imported, and the way to any library.
+WATCHED = (CORE, "torch", "cupy", "numba.cuda", "cuda.core", "rmm", "jax", "ctypes")
 
 settings = os.environ.get("VRAMPOOL_RUN")  # until they have been applied
 load_extension = _imp.create_dynamic
@@ -40,7 +41,7 @@ class Loader:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def create_module(self, spec: "Any") -> "Any":
-        if spec.name not in ("vrampool", "ctypes"):
+        if spec.name not in (CORE, "ctypes"):
             start()
             self._loader = find_elsewhere(spec.name, self._path).loader  # now with its adapter's hook
         return self._loader.create_module(spec)
@@ -66,7 +67,7 @@ def start_before_opening(library: "Any") -> None:
 
 def find_elsewhere(name: str, path: "Any") -> "Any":
     finders = [each for each in sys.meta_path if each is not Finder and hasattr(each, "find_spec")]
-    return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+    return next(filter(None, (finder.find_spec(name, path, None) for finder in finders)), None)
 
 
 def is_foreign(extension: str) -> bool:
