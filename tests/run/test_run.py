@@ -187,6 +187,14 @@ def test_a_child_starts_though_another_finder_imports_vrampool():
     assert [row[-1] for row in summary(child_prints(code))] == ["python 4.00 MiB"]
 
 
+def test_the_programs_folder_is_not_searched_for_what_the_pool_imports():
+    os.mkdir("project")
+    write("project/gzip.py", "raise SystemExit('this script was not to run')")
+    write("project/child.py", "import psutil, vrampool._core as core; core.pool(core.Kind.device, 0)")
+    result = run("sh", "-c", f"cd project; {sys.executable} child.py; exit $?")
+    assert result.stderr == f"vrampool: {NOTHING}\n"
+
+
 def test_a_childs_row_covers_exit_handlers_from_before_it_needed_the_pool():
     code = """
         import atexit

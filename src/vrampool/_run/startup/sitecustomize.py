@@ -18,6 +18,7 @@ CORE = "vrampool._core"  # not the package, which pytest's own finder takes, sin
 WATCHED = (CORE, "torch", "cupy", "numba.cuda", "cuda.core", "rmm", "jax", "ctypes")
 
 settings = os.environ.get("VRAMPOOL_RUN")  # until they have been applied
+first_path: "list[str]" = []  # Python puts the program's folder before it only later
 load_extension = _imp.create_dynamic
 at_exit: "list[Any]" = []
 
@@ -25,6 +26,9 @@ at_exit: "list[Any]" = []
 class Finder:
     @staticmethod
     def find_spec(name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        # The pool is starting, and must not run a script that has a standard module's name.
+        if "vrampool" in sys.modules and name in sys.stdlib_module_names and name not in WATCHED:
+            return find_elsewhere(name, first_path)
         spec = find_elsewhere(name, path) if name in WATCHED else None
         if spec and spec.loader:
             spec.loader = Loader(spec.loader, path)
@@ -129,6 +133,7 @@ try:
     run_hidden_sitecustomize()
 finally:
     if settings and hasattr(sys, "stdlib_module_names"):  # an older Python can't have vrampool
+        first_path += sys.path
         sys.meta_path.insert(0, Finder)
         _imp.create_dynamic = start_and_load_extension
         if must_start_now():
