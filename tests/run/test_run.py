@@ -195,6 +195,29 @@ def test_the_programs_folder_is_not_searched_for_what_the_pool_imports():
     assert result.stderr == f"vrampool: {NOTHING}\n"
 
 
+def test_a_child_may_fork_while_another_of_its_threads_starts_the_pool():
+    code = """
+        import os, signal, sys, threading
+
+        def pause_in_the_start(frame, event, argument):
+            if frame.f_code.co_name == "install":
+                is_starting.set()
+                is_forking.wait()
+
+        is_starting, is_forking = threading.Event(), threading.Event()
+        os.register_at_fork(before=is_forking.set)
+        threading.setprofile(pause_in_the_start)
+        threading.Thread(target=__import__, args=["psutil"]).start()
+        is_starting.wait()
+        if os.fork() == 0:
+            signal.alarm(20)
+            import markupsafe
+            os._exit(0)
+        print(os.wait()[1])
+    """
+    assert child_prints(code).stdout == "0\n"
+
+
 def test_a_childs_row_covers_exit_handlers_from_before_it_needed_the_pool():
     code = """
         import atexit

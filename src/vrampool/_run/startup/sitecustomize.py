@@ -136,5 +136,7 @@ finally:
         first_path += sys.path
         sys.meta_path.insert(0, Finder)
         _imp.create_dynamic = start_and_load_extension
+        # A thread that was starting the pool would be missing in the child, which would wait for it for ever.
+        os.register_at_fork(before=start)
         if must_start_now():
             start()
