@@ -128,9 +128,9 @@ def test_children_get_the_pool_and_the_limit_however_they_start():
     assert sorted(row[-1] for row in rows) == sorted(f"python {mib}.00 MiB" for mib in (4, 8, 12, 16))
 
 
-def child_prints(code):
+def child_prints(code, *options):
     """What a Python prints that is not the run's first process."""
-    result = run("sh", "-c", f"{sys.executable} {write('child.py', code)}; exit $?")
+    result = run(*options, "sh", "-c", f"{sys.executable} {write('child.py', code)}; exit $?")
     assert "without the pool" not in result.stderr
     return result
 
@@ -216,6 +216,21 @@ def test_a_child_may_fork_while_another_of_its_threads_starts_the_pool():
         print(os.wait()[1])
     """
     assert child_prints(code).stdout == "0\n"
+
+
+def test_native_code_that_the_start_loads_does_not_start_the_pool_again():
+    code = """
+        import sys
+
+        def note(event, arguments):
+            if event == "os.putenv" and arguments[0] == b"VRAMPOOL_RUN_IS_RECORDING":
+                print("starting")
+                import markupsafe
+
+        sys.addaudithook(note)
+        import psutil
+    """
+    assert child_prints(code, "--record", "trace.csv").stdout == "starting\n"
 
 
 def test_a_childs_row_covers_exit_handlers_from_before_it_needed_the_pool():

@@ -18,6 +18,7 @@ CORE = "vrampool._core"  # not the package, which pytest's own finder takes, sin
 WATCHED = (CORE, "torch", "cupy", "numba.cuda", "cuda.core", "rmm", "jax", "ctypes")
 
 settings = os.environ.get("VRAMPOOL_RUN")  # until they have been applied
+is_applying = False
 first_path: "list[str]" = []  # Python puts the program's folder before it only later
 load_extension = _imp.create_dynamic
 at_exit: "list[Any]" = []
@@ -92,17 +93,28 @@ def start() -> None:
     try:
         if getattr(find_elsewhere("vrampool", None), "origin", None):
             __import__("vrampool")
+            if is_applying:  # and that has loaded native code
+                return
             if settings:
-                from vrampool._run import launch
-
-                at_exit.append(launch.finish)
-                launch.start(settings)
+                apply(settings)
     except Exception as error:  # whatever is wrong with vrampool here, the program can run without it
         print(f"vrampool: process {os.getpid()} runs without the pool: {error}", file=sys.stderr)
     settings = None
     # A new list, since other threads may be walking the old one.
     sys.meta_path = [finder for finder in sys.meta_path if finder is not Finder]
     _imp.create_dynamic = load_extension
+
+
+def apply(settings: str) -> None:
+    global is_applying
+    is_applying = True
+    try:
+        from vrampool._run import launch
+
+        at_exit.append(launch.finish)
+        launch.start(settings)
+    finally:
+        is_applying = False
 
 
 def must_start_now() -> bool:
