@@ -13,6 +13,7 @@ def main(words: list[str] | None = None) -> None:
     try:
         module = importlib.import_module(f"vrampool._cli.{arguments.pop('module')}")
         getattr(module, arguments.pop("command"))(**arguments)
+        print(end="", flush=True)  # at the exit, a reader that has left would cause a traceback
     except Error as error:
         from vrampool._cli.output import say
 

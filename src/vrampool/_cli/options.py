@@ -51,8 +51,10 @@ def parse(words: list[str]) -> dict[str, Any]:
     add("--libs", action="store_true", help="Flags to link with.")
     add("--cmake-dir", action="store_true", help="The value for vrampool_DIR.")
 
-    if words[:1] != ["run"]:
-        return vars(parser.parse_args(words or ["--help"]))
+    if not words:
+        parser.exit(2, parser.format_help())
+    if words[0] != "run":
+        return vars(parser.parse_args(words))
     # Everything from the command onwards belongs to the program, so argparse must not see it.
     lengths = {"-h": 1, "--help": 1} | {each.option_strings[0]: 1 + (each.nargs != 0) for each in of_run}
     end = 1
