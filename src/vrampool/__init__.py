@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 from vrampool import _core
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 __version__: str
 
 _core.add_provider(_core.Cost.garbage, lambda device: gc.collect())
+if hasattr(sys, "_start_vrampool"):  # in a process of `vrampool run`
+    sys._start_vrampool()
 
 
 def load_ipython_extension(shell: object) -> None:

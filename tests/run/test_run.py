@@ -178,7 +178,7 @@ def test_a_child_starts_though_another_finder_imports_vrampool():
         import importlib.machinery, sys, types
 
         def find_spec(name, path, target):
-            return importlib.machinery.PathFinder.find_spec(name) if name == "vrampool" else None
+            return importlib.machinery.PathFinder.find_spec(name, path) if "vrampool" in name else None
 
         sys.meta_path.insert(0, types.SimpleNamespace(find_spec=find_spec))
         import vrampool
@@ -231,6 +231,33 @@ def test_native_code_that_the_start_loads_does_not_start_the_pool_again():
         import psutil
     """
     assert child_prints(code, "--record", "trace.csv").stdout == "starting\n"
+
+
+def test_a_start_that_ctrl_c_cuts_short_is_made_again():
+    code = """
+        import contextlib, sys
+
+        def interrupt_once(event, arguments):
+            if event == "import" and arguments[0] == "vrampool._debug.recording" and interrupts:
+                raise interrupts.pop()
+
+        interrupts = [KeyboardInterrupt]
+        sys.addaudithook(interrupt_once)
+        with contextlib.suppress(KeyboardInterrupt):
+            import psutil
+        assert not interrupts
+        import psutil, vrampool
+        vrampool.pool().allocate("4MiB")
+    """
+    assert [row[-1] for row in summary(child_prints(code))] == ["python 4.00 MiB"]
+
+
+def test_a_child_starts_though_its_own_sitecustomize_has_imported_vrampool(monkeypatch):
+    os.mkdir("site")
+    write("site/sitecustomize.py", "import vrampool")
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("site") + os.pathsep + os.environ.get("PYTHONPATH", ""))
+    result = child_prints("import vrampool; vrampool.pool().allocate('4MiB')")
+    assert [row[-1] for row in summary(result)] == ["python 4.00 MiB"]
 
 
 def test_a_childs_row_covers_exit_handlers_from_before_it_needed_the_pool():

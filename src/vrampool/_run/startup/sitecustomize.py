@@ -13,9 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-CORE = "vrampool._core"  # not the package, which pytest's own finder takes, since it comes with a plug-in
-# Besides the core, those with an adapter, which must not find them half imported, and the way to any library.
-WATCHED = (CORE, "torch", "cupy", "numba.cuda", "cuda.core", "rmm", "jax", "ctypes")
+# Those with an adapter, which must not find them half imported, and the way to any library.
+WATCHED = ("torch", "cupy", "numba.cuda", "cuda.core", "rmm", "jax", "ctypes")
 
 settings = os.environ.get("VRAMPOOL_RUN")  # until they have been applied
 is_applying = False
@@ -46,7 +45,7 @@ class Loader:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def create_module(self, spec: "Any") -> "Any":
-        if spec.name not in (CORE, "ctypes"):
+        if spec.name != "ctypes":
             start()
             self._loader = find_elsewhere(spec.name, self._path).loader  # now with its adapter's hook
         return self._loader.create_module(spec)
@@ -56,8 +55,6 @@ class Loader:
         self._loader.exec_module(module)
         if module.__name__ == "ctypes":
             start_before_opening(module.CDLL)
-        else:
-            start()
 
 
 def start_before_opening(library: "Any") -> None:
@@ -124,7 +121,7 @@ def must_start_now() -> bool:
         name in WATCHED or (str(getattr(module, "__file__", "")).endswith(".so") and is_foreign(name))
         for name, module in list(sys.modules.items())
     )
-    return is_first or is_embedded or has_native_code
+    return is_first or is_embedded or has_native_code or "vrampool" in sys.modules
 
 
 def run_hidden_sitecustomize() -> None:
@@ -148,6 +145,8 @@ finally:
         first_path += sys.path
         sys.meta_path.insert(0, Finder)
         _imp.create_dynamic = start_and_load_extension
+        # The package calls this. No finder of ours can tell, since pytest's takes any package with a plug-in.
+        vars(sys)["_start_vrampool"] = start
         # A thread that was starting the pool would be missing in the child, which would wait for it for ever.
         os.register_at_fork(before=start)
         if must_start_now():
