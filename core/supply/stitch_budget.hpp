@@ -22,8 +22,9 @@ class StitchBudget {
   void note_calls(uint64_t calls) { debt_ += calls * kBytesPerCall; }
   // Growth is no cure for a small debt, if it wastes much.
   bool is_overdrawn(size_t reserved, size_t card, size_t waste = 0) const {
-    // The more of the card the pool has, the more its tightness is worth, whatever the sizes.
-    size_t granted = kCreditInPools / 2 * reserved / kPageSize * reserved / (card / kPageSize);
+    // Whatever the sizes, tightness is worth time once the pool has a good part of the card.
+    double part = std::min(1.0, kPartsOfCard * static_cast<double>(reserved) / static_cast<double>(card));
+    auto granted = static_cast<size_t>(part * part * static_cast<double>(kCreditInPools / 2 * reserved));
     size_t earned = std::min(repeated_, kCreditInPools * reserved);
     return debt_ > worth_of(std::max({kLeastCredit, granted, earned}) + waste);
   }
@@ -39,6 +40,7 @@ class StitchBudget {
   static constexpr int kRecentBits = 6;
   // Loops with changing shapes map up to half as much before their aliases serve again.
   static constexpr uint64_t kCreditInPools = 6;
+  static constexpr double kPartsOfCard = 5;
 
   // What it would cost to map so much in the smallest pages.
   static uint64_t worth_of(size_t bytes) { return bytes / kPageSize * kBytesPerCall; }

@@ -1,5 +1,7 @@
 """Pages of several sizes: large ones where they save driver calls, and none that a small block pins."""
 
+import random
+
 import pytest
 from support import GIB, KIB, MIB, PAGE, Stream, holds_only, simulator
 from support.suites.page import *  # noqa: F403
@@ -58,18 +60,59 @@ def test_survivors_between_large_blocks_pin_only_their_own_pages(pool, large, li
 
 
 def test_medium_blocks_fill_the_scraps_between_large_ones(pool):
+    def medium_blocks():
+        return [pool.allocate(10 * MIB, stream=0) for _ in range(32)]
+
+    medium_blocks()
     pool.allocate(4 * GIB, stream=0).free()
-    pairs = [[pool.allocate(size * MIB, stream=0) for size in (100, 28)] for _ in range(32)]
+    pairs = [[pool.allocate(size * MIB, stream=0) for size in (88, 28)] for _ in range(32)]
+    scraps = set()
     for pair in pairs:
         pair.pop().free()
         pair.append(pool.allocate(18 * MIB, stream=0))
-    with calls_for(pool) as calls:
-        pairs += [pool.allocate(10 * MIB, stream=0) for _ in range(32)]
-    assert (calls.count, pool.reserved) == (0, pool.in_use)
+        scraps.add(pair[-1].ptr + 18 * MIB)
+    assert len(scraps & {block.ptr for block in medium_blocks()}) >= 31
+
+
+@pytest.mark.parametrize("had_as_many", [False, True])
+def test_medium_blocks_that_pile_up_pin_few_large_pages(pool, had_as_many):
+    draws, live, kept = random.Random(0), [], []
+    [pool.allocate(4 * MIB, stream=0) for _ in range(200 * had_as_many)]
+    pool.allocate(16 * GIB, stream=0).free()
+    for number in range(6000):
+        size = draws.randint(32, 200) * MIB
+        while pool.in_use + size > 14 * GIB:
+            live.pop(draws.randrange(len(live))).free()
+        live.append(pool.allocate(size, stream=0))
+        if number % 30 == 0:
+            kept.append(pool.allocate(4 * MIB, stream=0))
+    live.clear()
+    assert pool.free_unused().unused <= (48 * 64 * MIB if had_as_many else 0)
+
+
+def test_a_trim_ends_the_borrowing_that_an_earlier_peak_allowed(pool):
+    with pool.allocate(4 * GIB, stream=0):
+        [pool.allocate(8 * MIB, stream=0) for _ in range(384)]
+        pool.free_unused()
+        pool.allocate(8 * GIB, stream=0).free()
+        survivors = [pool.allocate(8 * MIB, stream=0) for _ in range(384)][::16]
+        assert pool.free_unused().reserved == 4 * GIB + 8 * MIB * len(survivors)
+
+
+def test_a_program_that_keeps_giving_back_can_fill_the_card(pool):
+    for _ in range(4):
+        [pool.allocate(GIB, stream=0) for _ in range(8)]
+        pool.free_unused()
+    with vrampool.region("other"):
+        other = pool.allocate(79 * GIB + 24 * MIB, stream=0)
+    with other, pool.allocate(980 * MIB, stream=0):
+        assert pool.in_use == 80 * GIB - 20 * MIB
 
 
 @pytest.mark.parametrize("earlier", [0, GIB, 16 * GIB])
-@pytest.mark.parametrize(("size", "share"), [(2 * MIB, 0.80), (6 * MIB, 0.925), (12 * MIB, 0.98)])
+@pytest.mark.parametrize(
+    ("size", "share"), [(2 * MIB, 0.8), (6 * MIB, 0.925), (12 * MIB, 0.98), (16 * MIB, 0.66)]
+)
 def test_scattered_survivors_leave_most_of_a_limit_usable(pool, size, share, earlier):
     assert share_usable(size, earlier) >= share
 

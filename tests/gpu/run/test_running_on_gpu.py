@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,24 @@ def test_ddp_under_torchrun_gives_the_same_loss(tmp_path):
     assert losses == pytest.approx(expected, rel=1e-6)
     assert losses[-1] < losses[0]
     assert re.search(r"ddp_step.py \(rank 0\) +device 0 .* torch \d", pooled.stderr), pooled.stderr
+
+
+@pytest.mark.parametrize(
+    ("library", "making"),
+    [
+        ("torch", "import torch; kept = torch.ones(1 << 22, device='cuda')"),
+        ("cupy", "import cupy; kept = cupy.ones(1 << 22, 'f')"),
+        ("jax", "import jax.numpy; kept = jax.numpy.ones(1 << 22)"),
+        ("numba", "from numba import cuda; kept = cuda.device_array(1 << 22, 'f')"),
+    ],
+    ids=lambda value: value.split()[0],
+)
+def test_a_child_joins_the_pool_as_it_imports_its_library(library, making):
+    if not find_spec(library):
+        pytest.skip(f"{library} is not installed")
+    child = f"{making}; import vrampool; print(vrampool.stats().by_library[{library!r}])"
+    parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}], check=True)"
+    assert int(python("-m", "vrampool", "run", sys.executable, "-c", parent).stdout) >= 16 << 20
 
 
 def test_run_leaves_cuda_uninitialised(tmp_path):
