@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 from support import MIB
 from support.launching import launch
 
@@ -71,8 +72,10 @@ def test_two_ranks_get_the_same_losses_in_no_more_memory(tmp_path):
     assert not faults, "\n".join(faults)
 
 
+@pytest.mark.alone  # each of its many moves waits for its turn on a shared card
 def test_two_ranks_that_overflow_and_sleep_between_steps_get_the_same_losses(tmp_path):
-    assert not (faults := run_ranks(tmp_path, "native", "paging")), "\n".join(faults)
+    faults = run_ranks(tmp_path, "native", "paging")
+    assert not faults, "\n".join(faults)
     figures = read_figures(tmp_path)
     for way, rank in itertools.product(WAYS, (0, 1)):
         native, paging = figures[way, rank, "native"], figures[way, rank, "paging"]

@@ -17,7 +17,8 @@ def sleep_deeply():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         vrampool.sleep(deep=True)
-    assert is_in_deep_sleep()
+    seen = top()[os.getpid()]
+    assert seen["state"] == "deep sleep", seen
 
 def survives(**calls):
     expected = {name: call() for name, call in calls.items()}
