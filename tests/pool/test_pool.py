@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy
 import pytest
-from support import GIB, MIB, clean_pool, holds_only, simulator
+from support import GIB, MIB, add_in_place_of_others, clean_pool, holds_only, simulator
 from support.suites.device import *  # noqa: F403
 from support.suites.pool import *  # noqa: F403
 
@@ -153,9 +153,7 @@ def test_cached_aliases_give_way_when_mappings_run_out(limit):
     with take_system_mappings(56000 - len(Path("/proc/self/maps").read_text().splitlines())):
         most_mapped = 0
         for size in (size for _ in range(500) for size in [draws.randint(MIB, 64 * MIB)] * 3):
-            while pool.in_use + size > 1600 * MIB:
-                live.pop(draws.randrange(len(live))).free()
-            live.append(pool.allocate(size, 0))
+            add_in_place_of_others(pool, live, size, 1600 * MIB, draws)
             most_mapped = max(most_mapped, simulator.report().mapped_bytes)
     assert 2 * pool.reserved < most_mapped < 7 * pool.reserved
     assert pool.reserved <= 2200 * MIB

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from support import GIB, KIB, MIB, PAGE, Stream, holds_only, simulator
+from support import GIB, KIB, MIB, PAGE, Stream, add_in_place_of_others, holds_only, simulator
 from support.suites.page import *  # noqa: F403
 from support.suites.page import calls_for
 
@@ -81,9 +81,7 @@ def test_medium_blocks_that_pile_up_pin_few_large_pages(pool, had_as_many):
     pool.allocate(16 * GIB, stream=0).free()
     for number in range(6000):
         size = draws.randint(32, 200) * MIB
-        while pool.in_use + size > 14 * GIB:
-            live.pop(draws.randrange(len(live))).free()
-        live.append(pool.allocate(size, stream=0))
+        add_in_place_of_others(pool, live, size, 14 * GIB, draws)
         if number % 30 == 0:
             kept.append(pool.allocate(4 * MIB, stream=0))
     live.clear()

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from support import GIB, KIB, MIB, PAGE, Stream, simulator
+from support import GIB, KIB, MIB, PAGE, Stream, add_in_place_of_others, simulator
 from support.suites.page import calls_for
 
 from benchmarks.sections.changing_sizes import serve
@@ -29,9 +29,7 @@ def test_a_few_large_arrays_of_new_sizes_are_stitched_all_the_same(pool):
     draws, live = random.Random(2), []
     for _ in range(150):
         size = draws.randint(GIB // 2, 6 * GIB)
-        while pool.in_use + size > 20 * GIB:
-            live.pop(draws.randrange(len(live))).free()
-        live.append(pool.allocate(size, stream=0))
+        add_in_place_of_others(pool, live, size, 20 * GIB, draws)
     assert pool.reserved < 1.015 * 20 * GIB
 
 
@@ -39,9 +37,7 @@ def test_the_pool_grows_by_degrees(pool):
     draws, live, sizes = random.Random(0), [], []
     for _ in range(8000):
         size = draws.randint(MIB, 64 * MIB)
-        while pool.in_use + size > 4 * GIB:
-            live.pop(draws.randrange(len(live))).free()
-        live.append(pool.allocate(size, stream=0))
+        add_in_place_of_others(pool, live, size, 4 * GIB, draws)
         sizes.append(pool.reserved)
     # Over a hundred requests, it never grows by a tenth.
     assert max(later / now for now, later in zip(sizes[200:], sizes[300:], strict=False)) < 1.1
@@ -87,9 +83,7 @@ def churn(pool, requests):
     draws, live = random.Random(0), []
     for number in range(requests):
         size = draws.randint(MIB, 200 * MIB)
-        while pool.in_use + size > 900 * MIB:
-            live.pop(draws.randrange(len(live))).free()
-        live.append(pool.allocate(size, stream=0))
+        add_in_place_of_others(pool, live, size, 900 * MIB, draws)
         if number % 10 == 0:
             yield simulator.report().mapped_bytes // PAGE
 

@@ -16,6 +16,13 @@ PAGE = 4 * MIB
 simulator = _core.simulator
 
 
+def add_in_place_of_others(pool, live, size, most, draws):
+    """Frees live blocks at random until the new one leaves at most so much in use."""
+    while pool.in_use + size > most:
+        live.pop(draws.randrange(len(live))).free()
+    live.append(pool.allocate(size, stream=0))
+
+
 class Stream:
     """A simulated stream, spelt as CuPy spells one. A held stream's work waits until it is resumed."""
 
