@@ -23,8 +23,9 @@ from ..worker import Worker
 SOURCE = Path(__file__).parents[1] / "live_blocks.cpp"
 FEW, MANY, PAIRS, REQUESTS = 10**3, 10**6, 10**6, 10**6
 INSTRUCTIONS_TARGET, HOST_BYTES_TARGET = 1.5, 128
-# In limits. The cache of aliases may hold eight pools' worth, and each keeps room to grow fourfold.
-MAPPINGS_TARGET, ADDRESSES_TARGET = 70, 280  # in limits, if all pages are the largest that one allows
+# In limits, if the cache of aliases is full of the largest pages that one allows. Each alias keeps room
+# to grow fourfold.
+MAPPINGS_TARGET, ADDRESSES_TARGET = 70, 280
 HOST_GROWTH_TARGET = 4 * MIB
 # Valgrind has too few addresses for a larger device.
 SMALL_DEVICE = {"VRAMPOOL_BACKEND": "simulated", "VRAMPOOL_SIMULATED_MEMORY": "6GiB"}

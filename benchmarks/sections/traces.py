@@ -22,6 +22,7 @@ from ..report import GIB, Report, Table
 
 FOLDER = Path(__file__).parents[1] / "traces"
 PASSES = 4
+TARGET = 1.015  # of reserved over live
 CONTEXT_BYTES = GIB  # what a process takes from the card before its first block, rounded well up
 
 Replay = dict[str, Any]
@@ -30,14 +31,14 @@ Replay = dict[str, Any]
 @dataclass(frozen=True)
 class Trace:
     path: Path
-    target_ratio: float = 1.015
 
     @property
     def name(self) -> str:
         return self.path.name.removesuffix(".gz").removesuffix(".csv")
 
-    def most_reserved(self, replay: Replay) -> int:
-        return int(self.target_ratio * replay["peak_live"])
+
+def most_reserved(replay: Replay) -> int:
+    return int(TARGET * replay["peak_live"])
 
 
 class Room:
@@ -84,7 +85,7 @@ def run(options: Namespace, report: Report) -> None:
                     results[label] = future.result()
             report.record(trace=trace.name, **results)
             if "cuda" in results or "simulated" in results:
-                table.row(trace.name, *cells(trace, results, report))
+                table.row(trace.name, *cells(results, report))
 
 
 def replay(trace: Trace, backend: str, *options: object) -> Replay:
@@ -99,15 +100,15 @@ def replay_on_gpu(trace: Trace, simulated: Future[Replay], room: Room, limited: 
     if simulated.exception() and not limited:
         with room.taken(sys.maxsize):
             return replay(trace, "cuda", "--passes", PASSES)
-    limit = trace.most_reserved(simulated.result())
+    limit = most_reserved(simulated.result())
     with room.taken(max(limit, simulated.result()["peak_reserved"]) + CONTEXT_BYTES):
         return replay(trace, "cuda", *(["--limit", limit] if limited else ["--passes", PASSES]))
 
 
-def cells(trace: Trace, results: dict[str, Replay], report: Report) -> list[str]:
+def cells(results: dict[str, Replay], report: Report) -> list[str]:
     shown = results.get("cuda") or results["simulated"]
     live, reserved, last_calls = shown["peak_live"], shown["peak_reserved"], shown["driver_calls"][-1]
-    most = trace.most_reserved(shown)
+    most = most_reserved(shown)
     figures = [
         f"{live / GIB:.2f}",
         f"{reserved / live:.4f}",
